@@ -1,0 +1,8 @@
+//! shortlist routes a request to a valid tool call on a small local model.
+//!
+//! The product is the `shortlist` binary: its commands, routes and JSON are the stable interface.
+//! `docs/architecture.md` follows one request through these modules.
+
+mod chat;
+mod digest;
+mod paths;
