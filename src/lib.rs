@@ -5,4 +5,5 @@
 
 mod chat;
 mod digest;
+mod models;
 mod paths;

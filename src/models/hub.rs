@@ -1,0 +1,247 @@
+//! Downloads a manifest's files into the Hugging Face cache, which other programs share.
+//!
+//! A file gets its real name only after its checksum matched. hf-hub supplies the client, addresses and
+//! cache layout. The transfer is ours, because hf-hub's has no timeout or checksum, gives up on a lock after
+//! five seconds, and needs headers that mirrors leave out.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hf_hub::api::tokio::{Api, ApiBuilder};
+use hf_hub::{Cache, Repo, RepoType};
+use hf_hub_tls::StatusCode;
+use indicatif::{DecimalBytes, ProgressBar};
+use tokio::time::{sleep, timeout};
+
+use super::manifest::{Manifest, PinnedFile};
+use super::store;
+use crate::paths;
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A transfer is given up after this many tries in a row that bring nothing new.
+const FRUITLESS_TRIES: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// A model hub and the local cache of it.
+pub struct Hub {
+    endpoint: String,
+    token: Option<String>,
+    offline: bool,
+    stall_timeout: Duration,
+    cache: Cache,
+    checksum_notes: PathBuf,
+}
+
+/// Why one request ended early.
+enum Failure {
+    /// The network or the hub faltered, and another try may work.
+    Passing(anyhow::Error),
+    Lasting(anyhow::Error),
+}
+
+impl Hub {
+    /// Reads the variables that Hugging Face's own clients read.
+    pub fn from_env() -> Self {
+        let variable = |name| env::var(name).ok().map(|v| v.trim().to_owned()).filter(|v| !v.is_empty());
+        let folder = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let home = folder("HF_HOME").unwrap_or_else(|| paths::cache_dir().with_file_name("huggingface"));
+        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|v| v.parse().ok()).filter(|&s| s > 0);
+        Self {
+            endpoint: variable("HF_ENDPOINT")
+                .as_deref()
+                .unwrap_or(DEFAULT_ENDPOINT)
+                .trim_end_matches('/')
+                .into(),
+            token: variable("HF_TOKEN").or_else(|| Cache::new(home.join("hub")).token()),
+            offline: variable("HF_HUB_OFFLINE")
+                .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())),
+            stall_timeout: seconds.map_or(DEFAULT_STALL_TIMEOUT, Duration::from_secs),
+            cache: Cache::new(folder("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub"))),
+            checksum_notes: store::checksum_notes(),
+        }
+    }
+
+    /// Where the manifest's files lie once fetched.
+    pub fn folder(&self, manifest: &Manifest) -> PathBuf {
+        self.cache.repo(repo(manifest)).pointer_path(&manifest.revision)
+    }
+
+    /// Whether `file` is in the cache with the pinned content, whichever program put it there.
+    pub fn has(&self, manifest: &Manifest, file: &str) -> bool {
+        store::remembered_sha256(&self.folder(manifest).join(file), &self.checksum_notes)
+            .is_ok_and(|found| found == manifest.files[file].sha256)
+    }
+
+    /// Downloads those of the manifest's files that are missing or damaged.
+    pub fn fetch(&self, manifest: &Manifest) -> Result<()> {
+        let missing =
+            || manifest.files.iter().filter(|(file, _)| !self.has(manifest, file)).collect::<Vec<_>>();
+        let folder = self.folder(manifest);
+        let Some((first, _)) = missing().first().copied() else { return Ok(()) };
+        ensure!(!self.offline, "HF_HUB_OFFLINE is set, and {} has no sound {first}", folder.display());
+        let _lock = store::lock(&folder, &manifest.name)?;
+        // Whoever held the lock may have done the work.
+        let missing = missing();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let left =
+            |(file, pin): &(&String, &PinnedFile)| pin.size.saturating_sub(size(&partial(&folder, file)));
+        let bytes = missing.iter().map(left).fold(0, u64::saturating_add);
+        store::require_space(&folder, bytes)?;
+        let Manifest { name, license, repository, .. } = manifest;
+        eprintln!("Downloading {name} ({}, {license}) from {repository}", DecimalBytes(bytes));
+        let download_all = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let api = ApiBuilder::from_cache(self.cache.clone())
+                .with_endpoint(self.endpoint.clone())
+                .with_token(self.token.clone())
+                .build()
+                .context("cannot set up the hub's client; check HF_TOKEN and the system's certificates")?;
+            let done = missing
+                .iter()
+                .try_for_each(|(file, _)| runtime.block_on(self.download(&api, manifest, file)));
+            // Dropping the runtime would wait for a name lookup that hangs.
+            runtime.shutdown_background();
+            done
+        };
+        // A thread of its own, since the caller may already be inside a runtime.
+        thread::scope(|scope| scope.spawn(download_all).join())
+            .unwrap_or_else(|p| std::panic::resume_unwind(p))
+    }
+
+    async fn download(&self, api: &Api, manifest: &Manifest, file: &str) -> Result<()> {
+        let (folder, pin) = (self.folder(manifest), &manifest.files[file]);
+        let transfer = Transfer {
+            hub: self,
+            api,
+            url: api.repo(repo(manifest)).url(file),
+            partial: partial(&folder, file),
+            size: pin.size,
+            bar: store::progress(file, pin.size),
+        };
+        loop {
+            let resumed = size(&transfer.partial) > 0;
+            transfer.complete().await.with_context(|| format!("cannot download {file}"))?;
+            let found = store::sha256(&transfer.partial)?;
+            if found == pin.sha256 {
+                store::publish(&transfer.partial, &folder.join(file))?;
+                // Notes the checksum now, so that the first start need not compute it.
+                return store::remembered_sha256(&folder.join(file), &self.checksum_notes).map(drop);
+            }
+            fs::remove_file(&transfer.partial)?;
+            // What an earlier run left may be the fault, so that case gets one try from the start.
+            ensure!(
+                resumed,
+                "{file} arrived with SHA-256 {found}, not the pinned {}, and was discarded",
+                pin.sha256
+            );
+        }
+    }
+}
+
+/// One file on its way from `url` to `partial`.
+struct Transfer<'a> {
+    hub: &'a Hub,
+    api: &'a Api,
+    url: String,
+    partial: PathBuf,
+    size: u64,
+    bar: ProgressBar,
+}
+
+impl Transfer<'_> {
+    /// Requests the rest of the file until it is all there or the tries stop bringing anything.
+    async fn complete(&self) -> Result<()> {
+        let (mut most, mut fruitless) = (size(&self.partial), 0);
+        while size(&self.partial) < self.size {
+            let error = match self.request_rest().await {
+                Ok(()) if size(&self.partial) >= self.size => break,
+                Ok(()) => anyhow!("the hub sent {} of {} bytes", size(&self.partial), self.size),
+                Err(Failure::Passing(error)) => error,
+                Err(Failure::Lasting(error)) => return Err(error),
+            };
+            fruitless = if size(&self.partial) > most { 0 } else { fruitless + 1 };
+            most = most.max(size(&self.partial));
+            if fruitless == FRUITLESS_TRIES {
+                bail!(
+                    "the hub is out of reach ({:#}). Check the network, HTTPS_PROXY and HF_ENDPOINT; \
+                     the next pull resumes where this one stopped",
+                    error
+                );
+            }
+            sleep(RETRY_PAUSE * fruitless).await;
+        }
+        Ok(())
+    }
+
+    async fn request_rest(&self) -> Result<(), Failure> {
+        let mut have = size(&self.partial);
+        let request = self.api.client().get(&self.url).header("range", format!("bytes={have}-"));
+        let mut response = self.unless_stalled(request.send()).await?;
+        check_status(response.status())?;
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            have = 0;
+        }
+        let unwritable = |error| {
+            Failure::Lasting(
+                anyhow::Error::new(error).context(format!("cannot write {}", self.partial.display())),
+            )
+        };
+        let mut file = File::options().create(true).append(true).open(&self.partial).map_err(unwritable)?;
+        file.set_len(have).map_err(unwritable)?;
+        self.bar.set_position(have);
+        self.bar.reset_eta();
+        // Stopping once past the pinned size keeps an endless reply from filling the disk.
+        while have <= self.size
+            && let Some(chunk) = self.unless_stalled(response.chunk()).await?
+        {
+            file.write_all(&chunk).map_err(unwritable)?;
+            have += chunk.len() as u64;
+            self.bar.set_position(have);
+        }
+        Ok(())
+    }
+
+    async fn unless_stalled<T>(
+        &self,
+        step: impl Future<Output = hf_hub_tls::Result<T>>,
+    ) -> Result<T, Failure> {
+        let limit = self.hub.stall_timeout;
+        match timeout(limit, step).await {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(error)) if error.is_builder() => {
+                Err(Failure::Lasting(anyhow!("HF_ENDPOINT must be an address such as {DEFAULT_ENDPOINT}")))
+            }
+            Ok(Err(error)) => Err(Failure::Passing(error.into())),
+            Err(_) => Err(Failure::Passing(anyhow!("it sent nothing for {limit:?}"))),
+        }
+    }
+}
+
+fn check_status(status: StatusCode) -> Result<(), Failure> {
+    let lasting = |advice| Err(Failure::Lasting(anyhow!("the hub answered {status}; {advice}")));
+    match status.as_u16() {
+        200 | 206 => Ok(()),
+        408 | 429 | 500.. => Err(Failure::Passing(anyhow!("it answered {status}"))),
+        401 | 403 => lasting("check HF_TOKEN, and that this network allows the model"),
+        _ => lasting("check that HF_ENDPOINT has this model at the pinned revision"),
+    }
+}
+
+fn repo(manifest: &Manifest) -> Repo {
+    Repo::with_revision(manifest.repository.clone(), RepoType::Model, manifest.revision.clone())
+}
+
+fn partial(folder: &Path, file: &str) -> PathBuf {
+    folder.join(format!(".{file}.partial"))
+}
+
+fn size(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |metadata| metadata.len())
+}

@@ -1,0 +1,185 @@
+//! Finds, fetches and converts the models named by the manifests in `models/`.
+//!
+//! A path that this module returns names a whole, checked file, whatever was interrupted before and
+//! whoever else is pulling. A model that is present costs no network and no hashing, and one that cannot
+//! be had is an error, never a swap for another.
+
+mod architecture;
+mod backend;
+mod convert;
+mod gguf;
+mod hub;
+mod manifest;
+mod quantize;
+mod safetensors;
+mod store;
+mod vocabulary;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+pub use backend::{backend, last_llama_error};
+use hub::Hub;
+pub use manifest::{Manifest, manifests};
+
+/// The embedder used when none is named.
+pub const DEFAULT_EMBEDDER: &str = "all-MiniLM-L6-v2";
+/// The menu budget, in tokens, of a GGUF file that has no manifest.
+const PLAIN_FILE_BUDGET: usize = 400;
+
+/// A language model on disk, ready for llama.cpp.
+#[derive(Clone, Debug)]
+pub struct Llm {
+    /// The manifest's name, or the file's name without its extension.
+    pub name: String,
+    /// The GGUF file.
+    pub path: PathBuf,
+    /// The default menu budget in tokens.
+    pub budget: usize,
+}
+
+impl Llm {
+    /// The file's SHA-256 in hexadecimal. It is computed again only when the size or time changes.
+    pub fn sha256(&self) -> Result<String> {
+        store::remembered_sha256(&self.path, &store::checksum_notes())
+    }
+}
+
+/// A BERT sentence embedder on disk.
+#[derive(Clone, Debug)]
+pub struct EmbedderFiles {
+    /// The manifest's name.
+    pub name: String,
+    /// The pinned commit.
+    pub revision: String,
+    /// `config.json`.
+    pub config: PathBuf,
+    /// `tokenizer.json`.
+    pub tokenizer: PathBuf,
+    /// `model.safetensors`.
+    pub weights: PathBuf,
+    /// What the model wants in front of a query.
+    pub query_prefix: String,
+    /// What the model wants in front of a document.
+    pub document_prefix: String,
+}
+
+/// The name of the default language model. `accelerated` means CUDA on a board of 8 GB or more.
+pub fn default_llm(accelerated: bool) -> &'static str {
+    if accelerated { "Qwen3-4B" } else { "granite-4.0-350m" }
+}
+
+/// The language model for a name, a manifest file, a GGUF file or the default; pulled first if missing.
+pub fn llm(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
+    let (llm, manifest) = locate_llm(spec, accelerated)?;
+    if let Some(manifest) = manifest {
+        manifest.pull()?;
+    }
+    Ok(llm)
+}
+
+/// Like [`llm`], but never downloads: `None` means that the model is yet to be pulled.
+pub fn pulled_llm(spec: Option<&str>, accelerated: bool) -> Result<Option<Llm>> {
+    let (llm, manifest) = locate_llm(spec, accelerated)?;
+    Ok(manifest.is_none_or(|manifest| manifest.is_pulled()).then_some(llm))
+}
+
+/// The embedder for a name, a manifest file or the default; pulled first if missing.
+pub fn embedder(spec: Option<&str>) -> Result<EmbedderFiles> {
+    let (files, manifest) = locate_embedder(spec)?;
+    manifest.pull()?;
+    Ok(files)
+}
+
+/// Like [`embedder`], but never downloads: `None` means that the model is yet to be pulled.
+pub fn pulled_embedder(spec: Option<&str>) -> Result<Option<EmbedderFiles>> {
+    let (files, manifest) = locate_embedder(spec)?;
+    Ok(manifest.is_pulled().then_some(files))
+}
+
+/// Whether `spec` is the name or manifest file of an embedder.
+pub fn is_embedder(spec: &str) -> bool {
+    matches!(Manifest::find(spec), Ok(Some(manifest)) if manifest.embedder.is_some())
+}
+
+impl Manifest {
+    /// Whether the model can be used without the network.
+    pub fn is_pulled(&self) -> bool {
+        let hub = Hub::from_env();
+        match self.recipe() {
+            Some(recipe) => convert::output(self, recipe).exists(),
+            None => self.files.keys().all(|file| hub.has(self, file)),
+        }
+    }
+
+    fn pull(&self) -> Result<()> {
+        if self.is_pulled() {
+            return Ok(());
+        }
+        let hub = Hub::from_env();
+        let pulled = hub.fetch(self).and_then(|()| match self.recipe() {
+            Some(recipe) => convert::run(self, recipe, &hub.folder(self)),
+            None => Ok(()),
+        });
+        pulled.map_err(store::explain_full_disk).with_context(|| format!("cannot pull {}", self.name))
+    }
+}
+
+fn locate_llm(spec: Option<&str>, accelerated: bool) -> Result<(Llm, Option<Manifest>)> {
+    let spec = spec.unwrap_or(default_llm(accelerated));
+    let Some(manifest) = Manifest::find(spec)? else {
+        return Ok((plain_file(spec)?, None));
+    };
+    let Some(settings) = &manifest.llm else {
+        bail!("{} is an embedder; the language models are {}", manifest.name, names(|m| m.llm.is_some()));
+    };
+    let path = match manifest.recipe() {
+        Some(recipe) => convert::output(&manifest, recipe),
+        None => Hub::from_env().folder(&manifest).join(manifest.gguf_file().expect("checked when parsed")),
+    };
+    Ok((Llm { name: manifest.name.clone(), path, budget: settings.budget }, Some(manifest)))
+}
+
+fn plain_file(spec: &str) -> Result<Llm> {
+    let path = Path::new(spec);
+    if !path.exists() {
+        bail!(
+            "no model or file is named `{spec}`; give a GGUF file or one of {}",
+            names(|m| m.llm.is_some())
+        );
+    }
+    let mut magic = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(4).read_to_end(&mut magic))
+        .with_context(|| format!("cannot read {spec} as a GGUF file"))?;
+    if magic != gguf::MAGIC {
+        bail!("{spec} is not a GGUF file");
+    }
+    let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    Ok(Llm { name, path: std::path::absolute(path)?, budget: PLAIN_FILE_BUDGET })
+}
+
+fn locate_embedder(spec: Option<&str>) -> Result<(EmbedderFiles, Manifest)> {
+    let spec = spec.unwrap_or(DEFAULT_EMBEDDER);
+    let unknown = || format!("no embedder is named `{spec}`; there are {}", names(|m| m.embedder.is_some()));
+    let manifest = Manifest::find(spec)?.with_context(unknown)?;
+    let settings = manifest.embedder.clone().with_context(unknown)?;
+    let folder = Hub::from_env().folder(&manifest);
+    let files = EmbedderFiles {
+        name: manifest.name.clone(),
+        revision: manifest.revision.clone(),
+        config: folder.join(manifest::CONFIG),
+        tokenizer: folder.join(manifest::TOKENIZER),
+        weights: folder.join(manifest::WEIGHTS),
+        query_prefix: settings.query_prefix,
+        document_prefix: settings.document_prefix,
+    };
+    Ok((files, manifest))
+}
+
+fn names(wanted: fn(&Manifest) -> bool) -> String {
+    manifests().iter().filter(|m| wanted(m)).map(|m| m.name.as_str()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,91 @@
+//! Quantises an F16 GGUF file with llama.cpp, by a manifest's recipe.
+
+use std::ffi::CString;
+use std::io::Cursor;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use candle_core::Device;
+use candle_core::quantized::gguf_file::Content;
+use indicatif::{ProgressBar, ProgressStyle};
+use llama_cpp_sys_2 as sys;
+
+use super::manifest::{Quantization, Recipe};
+use super::{backend, last_llama_error};
+
+/// Without a limit llama.cpp holds the whole embedding table as F32: 400 MB for the default model.
+const MAX_BUFFER_BYTES: usize = 16 << 20;
+
+pub fn run(recipe: &Recipe, input: &Path, output: &Path) -> Result<()> {
+    backend();
+    let importance = recipe.importance.as_deref().map(mean_squares).transpose();
+    let importance = importance.context("cannot read the importance matrix")?.unwrap_or_default();
+    let matrix: Vec<_> = importance
+        .iter()
+        .map(|(name, row)| sys::llama_model_imatrix_data {
+            name: name.as_ptr(),
+            data: row.as_ptr(),
+            size: row.len(),
+        })
+        .chain([sys::llama_model_imatrix_data { name: ptr::null(), data: ptr::null(), size: 0 }])
+        .collect();
+    let patterns =
+        recipe.q8_tensors.iter().map(|p| CString::new(p.as_str())).collect::<Result<Vec<_>, _>>()?;
+    let overrides: Vec<_> = patterns
+        .iter()
+        .map(|pattern| pattern.as_ptr())
+        .chain([ptr::null()])
+        .map(|pattern| sys::llama_model_tensor_override { pattern, type_: sys::GGML_TYPE_Q8_0 })
+        .collect();
+    let params = sys::llama_model_quantize_params {
+        ftype: file_type(recipe.quantization),
+        imatrix: if importance.is_empty() { ptr::null() } else { matrix.as_ptr() },
+        tt_overrides: overrides.as_ptr(),
+        max_buf_size: MAX_BUFFER_BYTES,
+        // SAFETY: it takes nothing and returns plain data.
+        ..unsafe { sys::llama_model_quantize_default_params() }
+    };
+    let [input, output] = [input, output].map(|path| CString::new(path.as_os_str().as_bytes()));
+    let (input, output) = (input?, output?);
+    let spinner = ProgressBar::new_spinner()
+        .with_style(ProgressStyle::with_template("  quantising {spinner} {elapsed}")?);
+    spinner.enable_steady_tick(Duration::from_millis(200));
+    // SAFETY: both lists end with a null name, and all that `params` points to outlives the call.
+    let status = unsafe { sys::llama_model_quantize(input.as_ptr(), output.as_ptr(), &params) };
+    spinner.finish_and_clear();
+    if status != 0 {
+        bail!("cannot quantise (is the disk full?): {}", last_llama_error().unwrap_or_default());
+    }
+    Ok(())
+}
+
+fn file_type(quantization: Quantization) -> sys::llama_ftype {
+    match quantization {
+        Quantization::F16 => sys::LLAMA_FTYPE_MOSTLY_F16,
+        Quantization::Q8_0 => sys::LLAMA_FTYPE_MOSTLY_Q8_0,
+        Quantization::Q4_K_M => sys::LLAMA_FTYPE_MOSTLY_Q4_K_M,
+        Quantization::Q4_0 => sys::LLAMA_FTYPE_MOSTLY_Q4_0,
+    }
+}
+
+/// For each tensor, the mean square of each of its inputs, from the sums that `llama-imatrix` stores.
+fn mean_squares(file: &[u8]) -> Result<Vec<(CString, Vec<f32>)>> {
+    let content = Content::read(&mut Cursor::new(file))?;
+    let read = |name: String| {
+        let tensor = content.tensor(&mut Cursor::new(file), &name, &Device::Cpu)?;
+        tensor.dequantize(&Device::Cpu)?.flatten_all()?.to_vec1::<f32>()
+    };
+    let mut entries = Vec::new();
+    for name in content.tensor_infos.keys().filter_map(|name| name.strip_suffix(".in_sum2")) {
+        let [count] = read(format!("{name}.counts"))?[..] else { bail!("{name} is a mixture of experts") };
+        let means = read(format!("{name}.in_sum2"))?.iter().map(|sum| sum / count).collect();
+        entries.push((CString::new(name)?, means));
+    }
+    if entries.is_empty() {
+        bail!("it holds no activations; make it with llama-imatrix");
+    }
+    Ok(entries)
+}
