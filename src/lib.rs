@@ -3,7 +3,10 @@
 //! The product is the `shortlist` binary: its commands, routes and JSON are the stable interface.
 //! `docs/architecture.md` follows one request through these modules.
 
+mod catalog;
 mod chat;
 mod digest;
 mod models;
 mod paths;
+mod retrieval;
+mod text;

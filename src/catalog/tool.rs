@@ -1,0 +1,153 @@
+//! One tool, read from any of the shapes that APIs give it.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::grammar::{self, GrammarSchema};
+use super::normal;
+use super::validate::Validator;
+use crate::digest::Digest;
+
+const MAX_NAME_BYTES: usize = 256;
+const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
+const MAX_EXAMPLES: usize = 1000;
+
+/// Where MCP, OpenAI and Ollama, Anthropic, and Gemini keep the schema of the arguments.
+const SCHEMA_KEYS: [&str; 4] = ["inputSchema", "parameters", "input_schema", "parametersJsonSchema"];
+
+/// A well-formed definition that cannot be served. A file's other tools load without it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Unusable(pub String);
+
+/// A tool in normal form. To change one, use the `with_` methods, which renew its digest.
+#[derive(Debug)]
+pub struct Tool {
+    pub name: String,
+    pub server: Option<String>,
+    pub description: String,
+    /// An object schema in JSON Schema 2020-12, with `properties`, and keys in the author's order.
+    pub schema: Value,
+    /// Requests that this tool serves, in users' words.
+    pub examples: Vec<String>,
+    /// Covers every field above.
+    pub digest: Digest,
+    /// What was wrong with the schema as written, and what was done about it.
+    pub repairs: Vec<String>,
+    // Boxed, because most tools of a large catalog are never called.
+    validator: OnceLock<Box<Validator>>,
+    grammar: OnceLock<Box<GrammarSchema>>,
+}
+
+impl Tool {
+    /// Reads a tool in the shape of MCP, OpenAI (chat or responses), Anthropic or Ollama.
+    pub fn from_value(value: &Value) -> Result<Self> {
+        ensure!(value.is_object(), "a tool must be an object with a `name`");
+        let inner = value.get("function").filter(|function| function.is_object()).unwrap_or(value);
+        let field = |key: &str| [&inner[key], &value[key]].into_iter().find(|found| !found.is_null());
+        let name = match (field("name"), value["type"].as_str()) {
+            (Some(name), _) => identifier("name", name)?.context("a tool's `name` is empty")?,
+            (None, Some(kind)) if !matches!(kind, "function" | "object") => {
+                let kind = crate::text::head(kind, MAX_NAME_BYTES);
+                bail!(Unusable(format!("tools of type {kind:?} are not supported, only functions")))
+            }
+            (None, _) => bail!("a tool needs a `name`"),
+        };
+        let read = || -> Result<Self> {
+            let server = field("server").map(|server| identifier("server", server)).transpose()?.flatten();
+            let mut repairs = Vec::new();
+            let schema = SCHEMA_KEYS.into_iter().find_map(field).unwrap_or(&Value::Null);
+            let schema = normal::arguments(schema, &mut repairs)?;
+            let description = description(field("description").or(field("title")))?;
+            let examples = examples(field("examples"))?;
+            Ok(Self::assemble(name.clone(), server, description, schema, examples, repairs))
+        };
+        read().with_context(|| format!("tool `{name}`"))
+    }
+
+    fn assemble(
+        name: String,
+        server: Option<String>,
+        description: String,
+        schema: Value,
+        examples: Vec<String>,
+        repairs: Vec<String>,
+    ) -> Self {
+        let parts = [&name, server.as_deref().unwrap_or_default(), &description, &schema.to_string()];
+        let digest = Digest::of(parts.into_iter().chain(examples.iter().map(String::as_str)));
+        let (validator, grammar) = Default::default();
+        Self { name, server, description, schema, examples, digest, repairs, validator, grammar }
+    }
+
+    /// The same tool on `server`.
+    pub fn with_server(&self, server: &str) -> Self {
+        self.copy(Some(server.to_owned()), self.examples.clone())
+    }
+
+    /// The same tool with these examples in place of its own.
+    pub fn with_examples(&self, examples: Vec<String>) -> Self {
+        self.copy(self.server.clone(), examples)
+    }
+
+    fn copy(&self, server: Option<String>, examples: Vec<String>) -> Self {
+        let (name, description) = (self.name.clone(), self.description.clone());
+        Self::assemble(name, server, description, self.schema.clone(), examples, self.repairs.clone())
+    }
+
+    /// Checks arguments against the whole schema, including what the grammar leaves out.
+    pub fn validate(&self, arguments: &Value) -> Result<(), String> {
+        self.validator.get_or_init(|| Box::new(Validator::of_normal(&self.schema))).validate(arguments)
+    }
+
+    /// The schema to decode under. The first call compiles it, to prove that it can be.
+    pub fn grammar_schema(&self) -> &GrammarSchema {
+        self.grammar.get_or_init(|| Box::new(grammar::of_normal(&self.schema)))
+    }
+
+    /// Whether two definitions differ at most in their server and the order of their keys.
+    pub(super) fn same_as(&self, other: &Self) -> bool {
+        (&self.name, &self.description, &self.schema, &self.examples)
+            == (&other.name, &other.description, &other.schema, &other.examples)
+    }
+}
+
+/// Names the tool in a message.
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}`", self.name)?;
+        self.server.iter().try_for_each(|server| write!(f, " of `{server}`"))
+    }
+}
+
+/// A name, or `None` if it is blank.
+fn identifier(key: &str, value: &Value) -> Result<Option<String>> {
+    let text = value.as_str().with_context(|| format!("a tool's `{key}` must be text"))?;
+    ensure!(text.len() <= MAX_NAME_BYTES, "a tool's `{key}` is over the limit of {MAX_NAME_BYTES} bytes");
+    ensure!(!text.contains(char::is_control), "a tool's `{key}` has a control character: {text:?}");
+    Ok((!text.trim().is_empty()).then(|| text.to_owned()))
+}
+
+fn description(value: Option<&Value>) -> Result<String> {
+    let text = match value {
+        None => String::new(),
+        Some(Value::String(text)) => text.clone(),
+        Some(other) => other.to_string(),
+    };
+    if text.len() > MAX_DESCRIPTION_BYTES {
+        bail!(Unusable(format!("its description is over the limit of {MAX_DESCRIPTION_BYTES} bytes")));
+    }
+    Ok(text)
+}
+
+/// Only text counts: other formats use the same key for sample arguments.
+fn examples(value: Option<&Value>) -> Result<Vec<String>> {
+    let list = value.map_or(&[][..], |one| one.as_array().map_or(std::slice::from_ref(one), Vec::as_slice));
+    if list.len() > MAX_EXAMPLES {
+        bail!(Unusable(format!("its examples are over the limit of {MAX_EXAMPLES}")));
+    }
+    let texts = list.iter().filter_map(Value::as_str).map(str::trim);
+    Ok(texts.filter(|text| !text.is_empty()).map(str::to_owned).collect())
+}

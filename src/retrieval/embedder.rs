@@ -1,0 +1,132 @@
+//! Turns text into unit vectors. The cost of a text is bounded, whatever its length.
+
+use anyhow::{Context, Result, anyhow};
+use rayon::prelude::*;
+use tokenizers::{Tokenizer, TruncationParams};
+
+use super::bert::{Bert, Config};
+use crate::digest::Digest;
+use crate::models::EmbedderFiles;
+use crate::text::{head, read_text};
+
+/// The length that sentence embedders are trained up to. The rest of a text is ignored.
+const MAX_TOKENS: usize = 256;
+/// No tokenizer's tokens average more, so cutting a text here first saves time and loses nothing.
+const MAX_BYTES: usize = 16 * MAX_TOKENS;
+/// Tokens in one forward pass: enough to amortise reading the weights, few enough to stay in cache.
+const BATCH_TOKENS: usize = 256;
+
+/// A sentence embedding model with mean pooling.
+pub struct Embedder {
+    name: String,
+    identity: Digest,
+    query_prefix: String,
+    document_prefix: String,
+    dimensions: usize,
+    tokenizer: Tokenizer,
+    bert: Bert,
+    /// One thread for requests. A short text is dozens of tiny operations, and sharing each between
+    /// threads costs more than it saves. Nor does a request queue behind the indexing of a catalog.
+    request_thread: rayon::ThreadPool,
+}
+
+impl Embedder {
+    pub fn load(files: &EmbedderFiles) -> Result<Self> {
+        Self::open(files).with_context(|| format!("cannot load the embedding model {}", files.name))
+    }
+
+    fn open(files: &EmbedderFiles) -> Result<Self> {
+        let config: Config = serde_json::from_str(&read_text(&files.config, 1 << 20)?)
+            .with_context(|| format!("{} does not describe a BERT model", files.config.display()))?;
+        let (tokenizer, bert) =
+            rayon::join(|| Tokenizer::from_file(&files.tokenizer), || Bert::load(&config, &files.weights));
+        let mut tokenizer = tokenizer.map_err(|error| anyhow!("{}: {error}", files.tokenizer.display()))?;
+        // A model's own file may pad every text, and cut it short.
+        let max_length = MAX_TOKENS.min(config.max_position_embeddings);
+        let truncation = TruncationParams { max_length, ..Default::default() };
+        tokenizer.with_padding(None).with_truncation(Some(truncation)).map_err(anyhow::Error::from_boxed)?;
+        // A text that spells `[SEP]` is only text.
+        tokenizer.set_encode_special_tokens(true);
+        Ok(Self {
+            name: files.name.clone(),
+            identity: Digest::of([&files.name, &files.revision, &files.query_prefix, &files.document_prefix]),
+            query_prefix: files.query_prefix.clone(),
+            document_prefix: files.document_prefix.clone(),
+            dimensions: config.hidden_size,
+            tokenizer,
+            bert: bert?,
+            request_thread: rayon::ThreadPoolBuilder::new()
+                .num_threads(1)
+                .thread_name(|_| "embed".into())
+                .build()?,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn dimensions(&self) -> usize {
+        self.dimensions
+    }
+
+    /// Differs between models whose vectors differ.
+    pub(super) fn identity(&self) -> Digest {
+        self.identity
+    }
+
+    /// One unit vector for each text, as given.
+    pub fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        self.embed_with("", texts)
+    }
+
+    /// The tokens that `embed` reads of this text, its markers included.
+    pub fn count_tokens(&self, text: &str) -> usize {
+        self.tokens("", text).map_or(0, |tokens| tokens.len())
+    }
+
+    pub(super) fn embed_queries(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        self.embed_with(&self.query_prefix, texts)
+    }
+
+    pub(super) fn embed_documents(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        self.embed_with(&self.document_prefix, texts)
+    }
+
+    fn embed_with(&self, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        let sequences = texts.iter().map(|text| self.tokens(prefix, text)).collect::<Result<Vec<_>>>()?;
+        let mut vectors = match &batches(&sequences)[..] {
+            [one] => self.request_thread.install(|| self.bert.encode(one))?,
+            many => {
+                many.par_iter().map(|batch| self.bert.encode(batch)).collect::<Result<Vec<_>>>()?.concat()
+            }
+        };
+        for vector in &mut vectors {
+            let norm = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+            vector.iter_mut().for_each(|x| *x /= norm);
+        }
+        Ok(vectors)
+    }
+
+    fn tokens(&self, prefix: &str, text: &str) -> Result<Vec<u32>> {
+        let text = format!("{prefix}{}", head(text, MAX_BYTES));
+        Ok(self.tokenizer.encode_fast(text, true).map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+    }
+}
+
+/// Groups sequences, in order, into batches of at most `BATCH_TOKENS`.
+fn batches(sequences: &[Vec<u32>]) -> Vec<Vec<&[u32]>> {
+    let mut batches: Vec<Vec<&[u32]>> = Vec::new();
+    let mut tokens = 0;
+    for sequence in sequences {
+        tokens += sequence.len();
+        match batches.last_mut() {
+            Some(batch) if tokens <= BATCH_TOKENS => batch.push(sequence),
+            _ => {
+                tokens = sequence.len();
+                batches.push(vec![sequence]);
+            }
+        }
+    }
+    batches
+}

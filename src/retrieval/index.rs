@@ -1,0 +1,147 @@
+//! An immutable search index over one catalog.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::bm25::Bm25;
+use super::vectors::{Matrix, Vector};
+use super::{Embedder, Persist, VectorCache, document};
+use crate::catalog::Catalog;
+use crate::digest::Digest;
+
+/// Rows read from the cache under one lock.
+const READ_ROWS: usize = 1024;
+/// Rows embedded between two checks for cancellation, and saved together.
+const EMBED_ROWS: usize = 32;
+const QUIET_FOR: Duration = Duration::from_millis(500);
+
+pub struct Index {
+    catalog: Arc<Catalog>,
+    pub(super) embedder: Arc<Embedder>,
+    pub(super) bm25: Bm25,
+    /// A row for each tool, then one for each example.
+    vectors: Matrix,
+    /// The tool and position of each example.
+    examples: Vec<(usize, usize)>,
+}
+
+impl Index {
+    /// Embeds what the cache lacks. If `cancelled` turns true it fails soon, and keeps the work done.
+    pub fn build(
+        catalog: Arc<Catalog>,
+        embedder: Arc<Embedder>,
+        cache: &VectorCache,
+        persist: Persist,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Self> {
+        ensure!(cache.identity == embedder.identity(), "the vector cache belongs to another embedding model");
+        let tools = catalog.tools().iter().enumerate();
+        let examples: Vec<_> =
+            tools.flat_map(|(index, tool)| (0..tool.examples.len()).map(move |n| (index, n))).collect();
+        let vectors = Matrix::zeros(catalog.len() + examples.len(), embedder.dimensions());
+        let bm25 = Bm25::build(catalog.tools().iter().map(|tool| document::fields(tool)));
+        let mut index = Self { catalog, embedder, bm25, vectors, examples };
+        let missing = index.read_cached(cache);
+        index.embed(&missing, cache, persist, cancelled)?;
+        Ok(index)
+    }
+
+    pub fn catalog(&self) -> &Arc<Catalog> {
+        &self.catalog
+    }
+
+    /// The memory that the index holds, apart from the catalog and the embedder.
+    pub fn bytes(&self) -> usize {
+        self.vectors.bytes() + self.bm25.bytes() + size_of_val(&self.examples[..])
+    }
+
+    /// The cosine between the descriptions of two tools.
+    pub fn similarity(&self, a: usize, b: usize) -> f32 {
+        self.vectors.cosine(a, b)
+    }
+
+    /// How near each tool is to a query: by its description, or by its nearest example.
+    pub(super) fn dense_scores(&self, query: &[f32]) -> Vec<f32> {
+        let mut scores = self.vectors.scan(&Vector::quantise(query));
+        let by_example = scores.split_off(self.catalog.len());
+        for (&(tool, _), score) in self.examples.iter().zip(by_example) {
+            scores[tool] = scores[tool].max(score);
+        }
+        scores
+    }
+
+    /// The texts whose mean vector is a row.
+    fn passages(&self, row: usize) -> Vec<String> {
+        let tools = self.catalog.tools();
+        match row.checked_sub(tools.len()).map(|example| self.examples[example]) {
+            None => document::passages(&tools[row]),
+            Some((tool, position)) => vec![tools[tool].examples[position].clone()],
+        }
+    }
+
+    /// Returns the rows that are still empty.
+    fn read_cached(&mut self, cache: &VectorCache) -> Vec<usize> {
+        let rows: Vec<usize> = (0..self.catalog.len() + self.examples.len()).collect();
+        let mut missing = Vec::new();
+        for rows in rows.chunks(READ_ROWS) {
+            let keys: Vec<_> = rows.iter().map(|&row| Digest::of(self.passages(row))).collect();
+            for (&row, vector) in rows.iter().zip(cache.get(&keys)) {
+                match vector {
+                    Some(vector) => self.vectors.set(row, &vector),
+                    None => missing.push(row),
+                }
+            }
+        }
+        missing
+    }
+
+    fn embed(
+        &mut self,
+        rows: &[usize],
+        cache: &VectorCache,
+        persist: Persist,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let mut bar = None;
+        for (step, chunk) in rows.chunks(EMBED_ROWS).enumerate() {
+            if cancelled() {
+                bail!("indexing the tools was cancelled");
+            }
+            if persist == Persist::Disk && started.elapsed() > QUIET_FOR {
+                bar.get_or_insert_with(|| progress_bar(rows.len())).set_position((step * EMBED_ROWS) as u64);
+            }
+            let passages: Vec<_> = chunk.iter().map(|&row| self.passages(row)).collect();
+            let texts: Vec<&str> = passages.iter().flatten().map(String::as_str).collect();
+            let mut vectors = self.embedder.embed_documents(&texts)?.into_iter();
+            let mut entries = Vec::new();
+            for (&row, passages) in chunk.iter().zip(&passages) {
+                let vector = Vector::quantise(&mean(vectors.by_ref().take(passages.len()).collect()));
+                self.vectors.set(row, &vector);
+                entries.push((Digest::of(passages), vector));
+            }
+            cache.put(entries, persist);
+        }
+        Ok(())
+    }
+}
+
+/// Not rescaled, so that its dot product with a query is the mean of the cosines.
+fn mean(vectors: Vec<Vec<f32>>) -> Vec<f32> {
+    let component =
+        |index: usize| vectors.iter().map(|vector| vector[index]).sum::<f32>() / vectors.len() as f32;
+    (0..vectors[0].len()).map(component).collect()
+}
+
+/// Clears itself when dropped. Where stderr is no terminal, one line explains the wait.
+fn progress_bar(rows: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("Indexing tools {wide_bar} {pos}/{len}, {eta} left");
+    let bar = ProgressBar::new(rows as u64).with_style(style.expect("the template is valid"));
+    if bar.is_hidden() {
+        eprintln!("Indexing {rows} new tools and examples; later starts reuse the result");
+    }
+    bar
+}

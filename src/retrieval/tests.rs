@@ -1,0 +1,168 @@
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::catalog::{Catalog, Tool};
+use crate::chat::{Message, Role};
+
+static EMBEDDER: LazyLock<Arc<Embedder>> =
+    LazyLock::new(|| Arc::new(Embedder::load(&crate::models::embedder(None).unwrap()).unwrap()));
+
+fn catalog(tools: Value) -> Arc<Catalog> {
+    let tools = tools.as_array().unwrap().iter().map(|tool| Arc::new(Tool::from_value(tool).unwrap()));
+    Arc::new(Catalog::new(tools.collect()).unwrap())
+}
+
+fn household() -> Value {
+    json!([
+        {"name": "get_weather", "description": "Get the weather forecast for a city."},
+        {"name": "setTimer", "description": "Start a countdown timer."},
+        {"name": "send_email", "description": "Send an e-mail to a contact."},
+        {"name": "find_contact", "description": "Look up a person in the address book."},
+        {"name": "play_music", "description": "Play a song, album or artist."},
+        {"name": "set_volume", "description": "Change the volume of the speaker."},
+        {"name": "run_scene", "parameters": {"scene": {"enum": ["movie_night", "good_morning"]}}},
+        {"name": "zx9", "description": "Relay 4.", "examples": ["feed the cat"]},
+        {"name": "huoche", "description": "查询火车票"},
+    ])
+}
+
+fn build(tools: Value, cache: &VectorCache, persist: Persist) -> Index {
+    Index::build(catalog(tools), EMBEDDER.clone(), cache, persist, &|| false).unwrap()
+}
+
+fn index(tools: Value) -> Index {
+    let folder = tempfile::tempdir().unwrap();
+    build(tools, &VectorCache::open_in(folder.path(), &EMBEDDER), Persist::MemoryOnly)
+}
+
+fn ask(index: &Index, request: &str) -> Ranking {
+    index.rank(&[Message::new(Role::User, request)], &RankOptions::default()).unwrap()
+}
+
+fn names<'a>(index: &'a Index, candidates: &[Candidate]) -> Vec<&'a str> {
+    candidates.iter().map(|candidate| index.catalog().label(candidate.tool)).collect()
+}
+
+/// Whether these tools index without embedding anything: cancellation is checked before any embedding.
+fn is_cached(tools: Value, cache: &VectorCache) -> bool {
+    Index::build(catalog(tools), EMBEDDER.clone(), cache, Persist::MemoryOnly, &|| true).is_ok()
+}
+
+fn cache_file(folder: &Path) -> std::path::PathBuf {
+    folder.read_dir().unwrap().next().unwrap().unwrap().path()
+}
+
+#[test]
+fn vectors_match_the_reference_implementation_in_any_batch() {
+    // From the model's ONNX export under ONNX Runtime, with mean pooling.
+    let reference = [0.05763, 0.11175, -0.08787, 0.02514, 0.02163, 0.01080];
+    let long = "word ".repeat(100_000);
+    for batch in [vec!["How much battery is left?"], vec!["How much battery is left?", "", &long]] {
+        let vector = &EMBEDDER.embed(&batch).unwrap()[0];
+        assert!(
+            vector.iter().zip(reference).all(|(a, b): (_, f32)| (a - b).abs() < 1e-4),
+            "{:?}",
+            &vector[..4]
+        );
+    }
+    assert_eq!([EMBEDDER.count_tokens("hello"), EMBEDDER.count_tokens(&long)], [3, 256]);
+}
+
+#[test]
+fn tools_are_found_by_meaning_name_choice_example_and_unspaced_text() {
+    let index = index(household());
+    for (request, tool) in [
+        ("will it rain tomorrow?", "get_weather"),
+        ("timers", "setTimer"),
+        ("it's movie night", "run_scene"),
+        ("my kitten is hungry", "zx9"),
+        ("明天去北京的火车票", "huoche"),
+    ] {
+        assert_eq!(names(&index, &ask(&index, request).candidates)[0], tool, "{request}");
+    }
+}
+
+#[test]
+fn ties_follow_the_catalog_and_any_query_gets_a_full_list() {
+    let twins = index(json!([{"name": "ping", "server": "b"}, {"name": "ping", "server": "a"}]));
+    for request in ["ping", "", "?!", "\0", &"and then, 一 ".repeat(100_000)] {
+        let ranking = ask(&twins, request);
+        assert!(ranking.candidates.iter().all(|candidate| candidate.score.is_finite()));
+        assert_eq!(ranking.candidates.len(), 2);
+    }
+    assert_eq!(names(&twins, &ask(&twins, "ping").candidates), ["b__ping", "a__ping"]);
+    assert_eq!(ask(&index(json!([])), "ping").candidates, []);
+}
+
+#[test]
+fn only_an_edited_tool_is_embedded_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let first = build(household(), &VectorCache::open_in(folder.path(), &EMBEDDER), Persist::Disk);
+    let cache = VectorCache::open_in(folder.path(), &EMBEDDER);
+    assert!(
+        is_cached(household(), &cache) && is_cached(json!(household().as_array().unwrap()[2..5]), &cache)
+    );
+    assert_eq!(ask(&build(household(), &cache, Persist::Disk), "rain"), ask(&first, "rain"));
+
+    let mut edited = household();
+    edited[0]["description"] = "Tell the temperature outside.".into();
+    assert!(!is_cached(edited.clone(), &cache));
+    build(json!([edited[0]]), &cache, Persist::Disk);
+    assert!(is_cached(edited, &cache));
+}
+
+#[test]
+fn a_request_s_tools_are_cached_in_memory_only() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = VectorCache::open_in(folder.path(), &EMBEDDER);
+    build(household(), &cache, Persist::MemoryOnly);
+    assert!(is_cached(household(), &cache));
+    assert!(!is_cached(household(), &VectorCache::open_in(folder.path(), &EMBEDDER)));
+}
+
+#[test]
+fn a_damaged_cache_is_rebuilt() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = || VectorCache::open_in(folder.path(), &EMBEDDER);
+    let expected = ask(&build(household(), &open(), Persist::Disk), "rain");
+    // The header, the file's length, and one byte of one vector.
+    let damages: [fn(&mut Vec<u8>); 3] = [
+        |file| file[..64].fill(7),
+        |file| file.truncate(5000),
+        |file| {
+            let last = file.len() - 100;
+            file[last] ^= 0x55;
+        },
+    ];
+    for damage in damages {
+        let mut bytes = std::fs::read(cache_file(folder.path())).unwrap();
+        damage(&mut bytes);
+        std::fs::write(cache_file(folder.path()), bytes).unwrap();
+        assert!(!is_cached(household(), &open()));
+        assert_eq!(ask(&build(household(), &open(), Persist::Disk), "rain"), expected);
+        assert!(is_cached(household(), &open()));
+    }
+}
+
+#[test]
+fn an_unwritable_cache_falls_back_to_memory() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let cache = VectorCache::open_in(&file.path().join("below a file"), &EMBEDDER);
+    build(household(), &cache, Persist::Disk);
+    assert!(is_cached(household(), &cache));
+}
+
+#[test]
+fn concurrent_writers_lose_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = || VectorCache::open_in(folder.path(), &EMBEDDER);
+    std::thread::scope(|scope| {
+        for part in household().as_array().unwrap().chunks(2).map(|part| json!(part)) {
+            scope.spawn(|| build(part, &open(), Persist::Disk));
+        }
+    });
+    assert!(is_cached(household(), &open()));
+}
