@@ -1,0 +1,22 @@
+//! What a request cost: the record that every front end reports, and the clocks and sensors behind it.
+//!
+//! A figure is measured or absent. Energy is never estimated from time, and a sensor that fails
+//! neither fails nor delays a request. `docs/energy.md` gives the method.
+
+mod conditions;
+mod energy;
+mod estimate;
+mod filter;
+mod meter;
+mod process;
+mod record;
+mod sampler;
+mod sensor;
+mod trace;
+
+pub use conditions::{Conditions, Setup};
+pub use energy::{Doubt, Energy, Scope};
+pub use meter::{Meter, Reading, Span};
+pub use process::{cpu_time, millis, peak_memory_bytes};
+pub use record::{Finish, Latency, Prefix, Record};
+pub use sensor::{Description, Problem, Rail};
