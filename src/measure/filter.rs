@@ -7,6 +7,10 @@ use super::trace::Sample;
 
 /// Pulls each stretch's power towards the common mean, just enough to decide what readings cannot.
 const PULL_SECONDS: f64 = 1e-4;
+/// These two weights break near-ties between filters. A wrong choice misplaces energy among
+/// neighbours, but cannot change their sum.
+const SWING_COST: f64 = 1e-4;
+const LAG_COST: f64 = 3.0;
 const MAX_SWEEPS: usize = 300;
 /// Changes closer than this are one update, seen through several files.
 const MIN_BLOCK_SECONDS: f64 = 0.06;
@@ -51,7 +55,8 @@ impl Filter {
         let mut filters: Vec<_> = lags.flat_map(|lag| [Self::Recursive(lag), Self::Sliding(lag)]).collect();
         let jumps = jumps(samples);
         let shortest = jumps.windows(2).map(|pair| pair[1] - pair[0]).reduce(f64::min);
-        filters.extend([Some(lag), shortest].into_iter().flatten().filter_map(|guess| blocks(&jumps, guess)));
+        let measured = [Some(lag), shortest].into_iter().flatten().filter_map(|guess| period(&jumps, guess));
+        filters.extend(measured.chain([lag]).filter_map(|period| blocks(&jumps, period)));
         filters
     }
 }
@@ -68,11 +73,15 @@ fn jumps(samples: &[Sample]) -> Vec<f64> {
     jumps
 }
 
-/// The block filter whose edges best line up with `jumps`, given a rough period.
-fn blocks(jumps: &[f64], guess: f64) -> Option<Filter> {
-    let (first, last) = (jumps.first()?, jumps.last()?);
+/// Refines a rough period, from how many of them lie between the first jump and the last.
+fn period(jumps: &[f64], guess: f64) -> Option<f64> {
     let periods: f64 = jumps.windows(2).map(|pair| ((pair[1] - pair[0]) / guess).round()).sum();
-    let period = if periods > 0.0 { (last - first) / periods } else { guess };
+    (periods > 0.0).then(|| (jumps[jumps.len() - 1] - jumps[0]) / periods)
+}
+
+/// The block filter of this period whose edges best line up with `jumps`.
+fn blocks(jumps: &[f64], period: f64) -> Option<Filter> {
+    let first = jumps.first()?;
     let offset = |jump: &f64| jump - first - ((jump - first) / period).round() * period;
     Some(Filter::Block { period, edge: first + jumps.iter().map(offset).sum::<f64>() / jumps.len() as f64 })
 }
@@ -85,7 +94,7 @@ pub struct Fit {
     /// For each stretch, what one watt of it adds to each sample.
     pub responses: Vec<Vec<f64>>,
     /// The squared error, integrated over time.
-    pub error: f64,
+    error: f64,
 }
 
 impl Fit {
@@ -104,6 +113,15 @@ impl Fit {
             excess.iter().enumerate().map(|(i, excess)| excess - fit.predict(i)).collect();
         fit.error = dot(&residuals, &residuals);
         fit
+    }
+
+    /// Ranks fits, lowest first. A wrong filter can match the readings too, but only with a power
+    /// that swings, so steady power and the stated `lag` are preferred.
+    pub fn cost(&self, lag: f64) -> f64 {
+        let swings: f64 = self.watts.windows(2).map(|pair| (pair[1] - pair[0]).powi(2)).sum();
+        let (Filter::Recursive(length) | Filter::Sliding(length) | Filter::Block { period: length, .. }) =
+            self.filter;
+        (self.error + SWING_COST * lag * swings) * (1.0 + LAG_COST * (length / lag).ln().abs())
     }
 
     /// What each stretch adds to one sample.

@@ -73,6 +73,25 @@ pub struct Shared {
 }
 
 impl Shared {
+    fn new(root: &Root) -> Self {
+        let state = State {
+            status: Status::Searching,
+            trace: Trace::new(sensor::JETSON_LAG_SECONDS),
+            description: Description { simulated: root.is_simulated(), ..Description::default() },
+            filter: None,
+            heard: 0.0,
+            dozing: false,
+            warned: false,
+            stopped: false,
+        };
+        Self {
+            epoch: Instant::now(),
+            state: Mutex::new(state),
+            sampled: Condvar::new(),
+            wanted: Condvar::new(),
+        }
+    }
+
     pub fn now(&self) -> f64 {
         self.epoch.elapsed().as_secs_f64()
     }
@@ -85,9 +104,13 @@ impl Shared {
 
     /// A stuck sampler cannot report itself, so whoever looks at the state does.
     fn notice_stall(&self, state: &mut State) {
-        if matches!(state.status, Status::Searching | Status::Working)
-            && self.now() > state.heard + STALL_SECONDS
-        {
+        let patience = match state.status {
+            // Loading NVML wakes the card, which takes longer than any read.
+            Status::Searching => 2.0 * STALL_SECONDS,
+            Status::Working => STALL_SECONDS,
+            Status::Failed | Status::Absent => return,
+        };
+        if self.now() > state.heard + patience {
             state.fail(Problem::new("the power sensor does not answer", sensor::CHECK_DRIVER));
         }
     }
@@ -139,22 +162,7 @@ impl Shared {
 
 /// Starts the sampler's thread.
 pub fn start(root: Root) -> Arc<Shared> {
-    let state = State {
-        status: Status::Searching,
-        trace: Trace::new(sensor::JETSON_LAG_SECONDS),
-        description: Description { simulated: root.is_simulated(), ..Description::default() },
-        filter: None,
-        heard: 0.0,
-        dozing: false,
-        warned: false,
-        stopped: false,
-    };
-    let shared = Arc::new(Shared {
-        epoch: Instant::now(),
-        state: Mutex::new(state),
-        sampled: Condvar::new(),
-        wanted: Condvar::new(),
-    });
+    let shared = Arc::new(Shared::new(&root));
     let for_thread = Arc::clone(&shared);
     let spawned =
         thread::Builder::new().name("power".into()).spawn(move || Sampler::new(root, for_thread).run());
@@ -308,5 +316,19 @@ impl Sampler {
         if let Some((then, used_then)) = self.others_cpu.replace((now, used)) {
             self.other_cores = ((used - used_then) / (now - then)) as f32;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sampler_stuck_in_a_read_is_noticed_by_whoever_waits() {
+        let shared = Shared::new(&Root::default());
+        shared.report(|state| (state.status, state.heard) = (Status::Working, -STALL_SECONDS));
+        let state = shared.wait(f64::INFINITY, |state| state.status != Status::Working);
+        assert_eq!(state.status, Status::Failed);
+        assert!(state.description.problems[0].message.contains("does not answer"));
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 
 /// A recursive filter keeps 0.25% of a step after this many time constants.
-const TAIL_LAGS: f64 = 6.0;
+pub const TAIL_LAGS: f64 = 6.0;
 const MIN_TAIL_SECONDS: f64 = 0.25;
 /// How much quiet it takes to know the idle level.
 pub const IDLE_SECONDS: f64 = 0.3;

@@ -6,7 +6,7 @@
 
 use super::Doubt;
 use super::filter::{Filter, Fit};
-use super::trace::{Idle, Sample, Trace, Work};
+use super::trace::{Idle, Sample, TAIL_LAGS, Trace, Work};
 
 /// Readings may be missing for this long with a doubt. Any longer, and there is no figure.
 const MAX_MISSING_SECONDS: f64 = 0.3;
@@ -20,8 +20,8 @@ const LOAD_TOLERANCE: f64 = 0.25;
 /// About one step of the finest Jetson sensor: anything less is not a change.
 const RESOLUTION_WATTS: f64 = 0.05;
 const OTHER_CORES: f64 = 0.5;
-/// This many pieces at each end of a run are fitted one by one, and those between as one.
-const EDGE_PIECES: usize = 4;
+/// Power varies within a query, so it is fitted in stretches of at most this many lags.
+const GRAIN_LAGS: f64 = 0.8;
 
 /// An energy figure, before it is labelled with its sensor.
 #[derive(Debug)]
@@ -39,6 +39,13 @@ struct Stretch {
 }
 
 impl Stretch {
+    fn add(&mut self, (start, end): (f64, f64)) {
+        match self.intervals.last_mut().filter(|last| last.1 == start) {
+            Some(last) => last.1 = end,
+            None => self.intervals.push((start, end)),
+        }
+    }
+
     fn own_seconds(&self) -> f64 {
         self.share * self.intervals.iter().map(|(start, end)| end - start).sum::<f64>()
     }
@@ -100,7 +107,7 @@ impl Window {
         let mut doubts = self.doubts(self.end + self.tail)?;
         let stretches = self.stretches();
         let fits = Filter::candidates(self.lag, &self.samples).into_iter().map(|f| self.fit(f, &stretches));
-        let fit = fits.min_by(|a, b| a.error.total_cmp(&b.error))?;
+        let fit = fits.min_by(|a, b| a.cost(self.lag).total_cmp(&b.cost(self.lag)))?;
         let above = self.own_excess(&fit, &stretches);
 
         let exposed = self.end + self.tail - self.start;
@@ -143,13 +150,17 @@ impl Window {
         let idle_age = ages.into_iter().flatten().reduce(f64::min);
         let checks = [
             (Doubt::Short, self.end - self.start < SHORT_LAGS * self.lag),
-            (Doubt::Apportioned, self.others.iter().any(|other| other.end > self.start - self.tail)),
+            (Doubt::Apportioned, self.has_neighbours()),
             (Doubt::NoIdle, idle_age.is_none()),
             (Doubt::StaleIdle, idle_age.is_some_and(|age| age > STALE_IDLE_SECONDS)),
             (Doubt::OtherLoad, others_cpu > OTHER_CORES * covered),
             (Doubt::Gaps, longest > MAX_MISSING_SECONDS / 2.0),
         ];
         Some(checks.into_iter().filter_map(|(doubt, holds)| holds.then_some(doubt)).collect())
+    }
+
+    fn has_neighbours(&self) -> bool {
+        self.others.iter().any(|other| other.end > self.start - self.tail)
     }
 
     /// Idle power over time: a line from the level before to the level after.
@@ -179,11 +190,14 @@ impl Window {
         /// Gives this work what no work accounts for, so that alone it gets the plain integral.
         const CLAIM_WATTS: f64 = 1e-3;
         let idle = self.baseline();
-        let alone = !self.others.iter().any(|other| other.end > self.start - self.tail);
+        let alone = !self.has_neighbours();
         let joules = self.samples.iter().enumerate().map(|(index, sample)| {
-            let own: f64 =
-                fit.parts(index).zip(stretches).map(|(watts, stretch)| watts * stretch.share).sum();
-            let part = if alone { 1.0 } else { (own + CLAIM_WATTS) / (fit.predict(index) + CLAIM_WATTS) };
+            // A sample's mean comes from the readings at both its ends.
+            let ends = [index.saturating_sub(1), index];
+            let parts = || ends.into_iter().flat_map(|index| fit.parts(index).zip(stretches));
+            let own: f64 = parts().map(|(watts, stretch)| watts * stretch.share).sum();
+            let all: f64 = parts().map(|(watts, _)| watts).sum();
+            let part = if alone { 1.0 } else { (own + CLAIM_WATTS) / (all + CLAIM_WATTS) };
             (sample.watts - idle(sample.end)) * part * sample.overlap(self.start, self.end + self.tail)
         });
         joules.sum()
@@ -199,19 +213,25 @@ impl Window {
         residuals.chunks(25).map(|run| run.iter().sum::<f64>().abs()).sum()
     }
 
-    /// Groups the pieces for fitting. Only those near a change of owner need a power of their own.
+    /// Groups the pieces for fitting: finely near this work's two ends, and elsewhere only by owner,
+    /// which bounds the size of the fit.
     fn stretches(&self) -> Vec<Stretch> {
-        let pieces = self.pieces();
-        let mut stretches = Vec::new();
-        for run in pieces.chunk_by(|a, b| a.1 == b.1) {
-            let (head, rest) = run.split_at(EDGE_PIECES.min(run.len()));
-            let (middle, end) = rest.split_at(rest.len().saturating_sub(EDGE_PIECES));
-            let groups =
-                head.chunks(1).chain([middle]).chain(end.chunks(1)).filter(|group| !group.is_empty());
-            stretches.extend(groups.map(|group| Stretch {
-                intervals: group.iter().map(|piece| piece.0).collect(),
-                share: group[0].1,
-            }));
+        let grain = GRAIN_LAGS * self.tail / TAIL_LAGS;
+        let far = |time: f64| (time - self.start).abs().min((time - self.end).abs()) > self.tail + grain;
+        let mut stretches: Vec<Stretch> = Vec::new();
+        for ((start, end), share) in self.pieces() {
+            let count = ((end - start) / grain).ceil();
+            let cut = |index: usize| start + (end - start) * index as f64 / count;
+            for (start, end) in (0..count as usize).map(|index| (cut(index), cut(index + 1))) {
+                let joins = |stretch: &&mut Stretch| {
+                    let first = stretch.intervals[0].0;
+                    stretch.share == share && (end - first <= grain || far(first) && far(end))
+                };
+                match stretches.iter_mut().rfind(joins) {
+                    Some(stretch) => stretch.add((start, end)),
+                    None => stretches.push(Stretch { intervals: vec![(start, end)], share }),
+                }
+            }
         }
         stretches
     }
@@ -232,17 +252,12 @@ impl Window {
             let (start, end) = (pair[0].0, pair[1].0);
             (running, own) = (running + pair[0].1, own + pair[0].2);
             if running > 0 && end > start {
-                // Power varies within long work, and only its two ends mix with the neighbours'.
-                let cuts = if end - start > 3.0 * self.lag {
-                    vec![start, start + self.lag, end - self.lag, end]
-                } else {
-                    vec![start, end]
-                };
-                pieces.extend(
-                    cuts.windows(2).map(|cut| ((cut[0], cut[1]), f64::from(own) / f64::from(running))),
-                );
+                pieces.push(((start, end), f64::from(own) / f64::from(running)));
             }
         }
         pieces
     }
 }
+
+#[cfg(test)]
+mod tests;
