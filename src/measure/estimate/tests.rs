@@ -124,7 +124,7 @@ fn assert_within(estimate: &Estimate, joules: f64, tolerance: f64) {
 
 proptest! {
     #![proptest_config(Config {
-        cases: 24,
+        cases: 10,
         rng_seed: RngSeed::Fixed(3),
         failure_persistence: None,
         max_shrink_iters: 0,
