@@ -6,9 +6,15 @@
 mod board;
 mod catalog;
 mod chat;
+mod cli;
+mod config;
 mod digest;
+mod inference;
 mod measure;
 mod models;
 mod paths;
 mod retrieval;
+mod router;
 mod text;
+
+pub use cli::run;

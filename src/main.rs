@@ -1,1 +1,5 @@
-fn main() {}
+//! The `shortlist` command.
+
+fn main() -> std::process::ExitCode {
+    shortlist::run()
+}

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::board::{self, Root};
 
 /// `Cargo.toml` pins this exactly, and a test keeps the two alike.
-const LLAMA_CPP_CRATE_VERSION: &str = "0.1.161";
+pub const LLAMA_CPP_CRATE_VERSION: &str = "0.1.161";
 
 /// What the caller chose for a run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ mod sampler;
 mod sensor;
 mod trace;
 
-pub use conditions::{Conditions, Setup};
+pub use conditions::{Conditions, LLAMA_CPP_CRATE_VERSION, Setup};
 pub use energy::{Doubt, Energy, Scope};
 pub use meter::{Meter, Reading, Span};
 pub use process::{cpu_time, millis, peak_memory_bytes};

@@ -1,0 +1,132 @@
+//! `shortlist ask`: requests in, calls out, and with `--compare` the full list's beside them.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+
+use super::input::{Report, error_json, for_each_request, printable};
+use super::table::table;
+use crate::config::Config;
+use crate::measure::{Finish, Meter, Prefix, Record};
+use crate::router::{Answer, Control, Options, Request, Router, Strategy, Toolbox};
+
+#[derive(clap::Args)]
+pub struct Ask {
+    /// Text, or {"messages": [...]}; without it, one request is read from each line of stdin
+    request: Option<String>,
+    /// Also answer with every tool in the prompt, and show both costs
+    #[arg(long)]
+    compare: bool,
+    /// The most tokens in a reply
+    #[arg(long, value_name = "N", default_value = "512")]
+    max_tokens: NonZeroUsize,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+}
+
+impl Ask {
+    pub fn run(self, config: &Config) -> Result<()> {
+        // A comparison is fair only if neither side finds the request's own words cached.
+        let options = Options { max_tokens: self.max_tokens.get(), fresh: self.compare, ..config.options()? };
+        let meter = Meter::start(&config.root());
+        let loading = meter.begin();
+        let toolbox = super::toolbox(config)?;
+        let mut router = config.router(meter.clone())?;
+        router.planner().catalog_tokens(&toolbox)?;
+        drop(loading);
+        meter.wait_for_idle();
+        for_each_request(self.request.clone(), self.json, |messages| {
+            let request = Request { messages, options: options.clone() };
+            if self.compare {
+                return compare(&mut router, &toolbox, request);
+            }
+            let answer = answer(&mut router, &toolbox, &request)?;
+            if !self.json {
+                eprintln!("{}", summary(&answer.record));
+            }
+            Ok(Report { json: serde_json::to_value(&answer)?, text: reply(&answer) })
+        })
+    }
+}
+
+fn answer(router: &mut Router, toolbox: &Toolbox, request: &Request) -> Result<Answer> {
+    let answer = router.answer(toolbox, request, Control::default())?;
+    let tokens = answer.record.completion_tokens;
+    ensure!(
+        answer.record.finish != Finish::Length || !answer.text.is_empty(),
+        "the model's call was cut off after {tokens} tokens; --max-tokens and --ctx set the limit"
+    );
+    answer.record.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+    Ok(answer)
+}
+
+fn compare(router: &mut Router, toolbox: &Toolbox, mut request: Request) -> Result<Report> {
+    // Each side waits for the sensor, so that neither is charged for the other.
+    let mut settled = |request: &Request| {
+        router.meter().wait_for_idle();
+        answer(router, toolbox, request).map(|mut answer| {
+            answer.settle();
+            answer
+        })
+    };
+    let short = settled(&request)?;
+    request.options.strategy = Strategy::Full;
+    let full = settled(&request);
+    let mut json = serde_json::to_value(&short)?;
+    let comparison = match &full {
+        Ok(full) => {
+            json["baseline"] = serde_json::to_value(full)?;
+            format!("{}\n\nfull list: {}", comparison(&short.record, &full.record), reply(full))
+        }
+        Err(error) => {
+            json["baseline"] = error_json(error);
+            format!("{}\nfull list: {error:#}", summary(&short.record))
+        }
+    };
+    Ok(Report { json, text: format!("{}\n\n{comparison}", reply(&short)) })
+}
+
+fn reply(answer: &Answer) -> String {
+    let calls = answer.calls.iter().map(|call| match &call.server {
+        Some(server) => format!("{server}: {}({})", call.name, call.arguments),
+        None => format!("{}({})", call.name, call.arguments),
+    });
+    let cut_off = (answer.record.finish == Finish::Length).then(|| "[cut off]".to_owned());
+    let text = Some(answer.text.trim_end().to_owned()).filter(|text| !text.is_empty());
+    text.into_iter().chain(calls).chain(cut_off).collect::<Vec<_>>().join("\n")
+}
+
+fn summary(record: &Record) -> String {
+    let Record { strategy, catalog_tools, prompt_tokens, cached_tokens, .. } = record;
+    let (offered, ms) = (record.menu.len(), record.latency_ms.total);
+    let energy = record.energy.as_ref().map(|energy| {
+        format!(", {:.2} J{}", energy.joules, if energy.simulated { " (simulated)" } else { "" })
+    });
+    format!(
+        "{strategy}: {offered} of {catalog_tools} tools, {prompt_tokens} prompt tokens ({cached_tokens} cached), {ms:.0} ms{}",
+        energy.unwrap_or_default()
+    )
+}
+
+fn comparison(short: &Record, full: &Record) -> String {
+    let row = |label: &str, decimals: usize, figure: fn(&Record) -> Option<f64>| {
+        let (short, full) = (figure(short)?, figure(full)?);
+        let ratio = if short > 0.0 { format!("{:.1}x", full / short) } else { "-".into() };
+        Some(vec![label.into(), format!("{short:.decimals$}"), format!("{full:.decimals$}"), ratio])
+    };
+    let prefix = |record: &Record| if record.prefix == Prefix::Warm { "warm" } else { "cold" }.to_owned();
+    let simulated = short.energy.as_ref().is_some_and(|energy| energy.simulated);
+    let unit = if simulated { "J, simulated" } else { "J" };
+    let rows = [
+        Some(["", "shortlist", "full list", "ratio"].map(String::from).to_vec()),
+        row("tools", 0, |record| Some(record.menu.len() as f64)),
+        row("prompt tokens", 0, |record| Some(record.prompt_tokens as f64)),
+        row("tokens evaluated", 0, |record| Some(record.evaluated_tokens as f64)),
+        row("latency (ms)", 0, |record| Some(record.latency_ms.total)),
+        row(&format!("energy ({unit})"), 2, |record| Some(record.energy.as_ref()?.joules)),
+        row(&format!("above idle ({unit})"), 2, |record| record.energy.as_ref()?.above_idle_joules),
+        Some(vec!["prefix".into(), prefix(short), prefix(full)]),
+    ];
+    table(&rows.into_iter().flatten().collect::<Vec<_>>(), 1)
+}

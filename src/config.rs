@@ -1,0 +1,245 @@
+//! The settings that commands share. Flags override the environment, which overrides the config file.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use serde::Deserialize;
+
+use crate::board::{self, Root};
+use crate::catalog::Catalog;
+use crate::inference::{Device, DeviceChoice, EngineSettings, KvType};
+use crate::measure::Meter;
+use crate::models::{self, Llm};
+use crate::retrieval::Fusion;
+use crate::router::{Indexer, Options, Router, Strategy};
+use crate::{paths, text};
+
+/// The version of the config file's format.
+const VERSION: i64 = 1;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const DEFAULT_CONTEXT_TOKENS: usize = 8192;
+const DEFAULT_FULL_CONTEXT_TOKENS: usize = 32_768;
+const DEFAULT_PREFIX_CACHE: ByteSize = ByteSize::mib(192);
+const DEFAULT_PREFIX_DISK: ByteSize = ByteSize::gib(1);
+/// Decoding is bound by memory, so more threads than this only spin.
+const MAX_DEFAULT_THREADS: usize = 8;
+const MAX_THREADS: usize = 512;
+/// What a board sold with 8 GB reports as its total is a little over this.
+const LARGE_BOARD_BYTES: u64 = 6_500 << 20;
+
+/// A usage error that only shows once flags and config are put together. The exit code is 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+// Each field is at once a flag, an environment variable and a key of the config file.
+#[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+#[command(next_help_heading = "Common options")]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// A file or folder of tools; may be repeated
+    #[arg(long, global = true, value_name = "PATH", env = "SHORTLIST_TOOLS")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub tools: Vec<PathBuf>,
+    /// The language model: a name from `models list`, or a GGUF file
+    #[arg(long, global = true, value_name = "NAME|FILE", env = "SHORTLIST_MODEL")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub model: Vec<String>,
+    /// The embedding model, by name
+    #[arg(long, global = true, value_name = "NAME", env = "SHORTLIST_EMBEDDER")]
+    pub embedder: Option<String>,
+    /// What the prompt lists [default: auto]
+    #[arg(long, global = true, env = "SHORTLIST_STRATEGY")]
+    pub strategy: Option<Strategy>,
+    /// The most tokens that a menu of tools may take [default: the model's]
+    #[arg(long, global = true, value_name = "TOKENS", env = "SHORTLIST_BUDGET")]
+    pub budget: Option<NonZeroUsize>,
+    /// The most tools in a menu; `bench` sweeps a list
+    #[arg(long, global = true, value_name = "N", value_delimiter = ',', env = "SHORTLIST_TOP_K")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub top_k: Vec<NonZeroUsize>,
+    /// The weight of embeddings against BM25, from 0 to 1
+    #[arg(long, global = true, value_name = "WEIGHT", env = "SHORTLIST_DENSE_WEIGHT")]
+    pub dense_weight: Option<f32>,
+    /// Where the model runs [default: auto]
+    #[arg(long, global = true, env = "SHORTLIST_DEVICE")]
+    pub device: Option<DeviceChoice>,
+    /// CPU threads for the model [default: one for each core, up to 8]
+    #[arg(long, global = true, value_name = "N", env = "SHORTLIST_THREADS")]
+    pub threads: Option<NonZeroUsize>,
+    /// The most tokens in a prompt and its reply [default: 8192, and 32768 for the full list]
+    #[arg(long, global = true, value_name = "TOKENS", env = "SHORTLIST_CTX")]
+    pub ctx: Option<NonZeroUsize>,
+    /// The precision of the attention cache [default: f16]
+    #[arg(long, global = true, env = "SHORTLIST_KV_TYPE")]
+    pub kv_type: Option<KvType>,
+    /// Memory for cached prefixes, such as 256MB; 0 turns the cache off [default: 192MiB]
+    #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_PREFIX_CACHE")]
+    pub prefix_cache: Option<ByteSize>,
+    /// Disk for the prefixes of catalog files; 0 keeps none [default: 1GiB]
+    #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_PREFIX_DISK")]
+    pub prefix_disk: Option<ByteSize>,
+    /// Read /sys, /proc, /etc and /var under this folder, and mark figures as simulated
+    #[arg(long, global = true, value_name = "DIR", env = "SHORTLIST_SYSFS_ROOT")]
+    pub sysfs_root: Option<PathBuf>,
+    /// The config file [default: shortlist/config.toml under XDG_CONFIG_HOME, if it exists]
+    #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_CONFIG")]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+    #[arg(skip)]
+    version: Option<i64>,
+}
+
+impl Config {
+    /// Fills what the flags and the environment left open from the config file, and checks the whole.
+    pub fn resolve(self) -> Result<Self> {
+        let default = Some(paths::config_dir().join("config.toml")).filter(|path| path.exists());
+        let config = match self.config.clone().or(default) {
+            Some(path) => self.over(Self::read(&path).map_err(|error| Usage(format!("{error:#}")))?),
+            None => self,
+        };
+        config.check().map_err(|error| Usage(error.to_string()))?;
+        Ok(config)
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let source = text::read_text(path, MAX_FILE_BYTES)?;
+        let named = || format!("in the config file {}", path.display());
+        // The version comes first: a newer file's unknown keys are not the cause to report.
+        let table: toml::Table = source.parse().with_context(named)?;
+        if let Some(version) = table.get("version").and_then(toml::Value::as_integer).filter(|&v| v > VERSION)
+        {
+            bail!("{} has version {version}, and this shortlist reads up to {VERSION}", path.display());
+        }
+        let mut config: Self = toml::from_str(&source).with_context(named)?;
+        let folder = path.parent().unwrap_or(Path::new(""));
+        config.tools.iter_mut().chain(&mut config.sysfs_root).for_each(|path| *path = folder.join(&path));
+        for model in config.model.iter_mut().filter(|model| folder.join(model).is_file()) {
+            *model = folder.join(&model).to_string_lossy().into();
+        }
+        config.config = Some(path.into());
+        Ok(config)
+    }
+
+    fn over(self, file: Self) -> Self {
+        Self {
+            tools: list_or(self.tools, file.tools),
+            model: list_or(self.model, file.model),
+            embedder: self.embedder.or(file.embedder),
+            strategy: self.strategy.or(file.strategy),
+            budget: self.budget.or(file.budget),
+            top_k: list_or(self.top_k, file.top_k),
+            dense_weight: self.dense_weight.or(file.dense_weight),
+            device: self.device.or(file.device),
+            threads: self.threads.or(file.threads),
+            ctx: self.ctx.or(file.ctx),
+            kv_type: self.kv_type.or(file.kv_type),
+            prefix_cache: self.prefix_cache.or(file.prefix_cache),
+            prefix_disk: self.prefix_disk.or(file.prefix_disk),
+            sysfs_root: self.sysfs_root.or(file.sysfs_root),
+            ..file
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(
+            self.dense_weight.is_none_or(|w| (0.0..=1.0).contains(&w)),
+            "--dense-weight must be from 0 to 1"
+        );
+        ensure!(
+            self.threads.is_none_or(|n| n.get() <= MAX_THREADS),
+            "--threads must be at most {MAX_THREADS}"
+        );
+        if let Some(root) = self.sysfs_root.as_ref().filter(|root| !root.is_dir()) {
+            bail!("--sysfs-root {} is not a folder", root.display());
+        }
+        Ok(())
+    }
+
+    pub fn root(&self) -> Root {
+        Root::new(self.sysfs_root.clone())
+    }
+
+    /// The router's options where a request gives none.
+    pub fn options(&self) -> Result<Options> {
+        Ok(Options {
+            strategy: self.strategy.unwrap_or_default(),
+            budget: self.budget.map(NonZeroUsize::get),
+            top_k: only(&self.top_k, "--top-k")?.map(|k| k.get()),
+            fusion: self.dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
+            ..Options::default()
+        })
+    }
+
+    /// The tools of `--tools`. What had to be skipped or repaired goes to stderr.
+    pub fn catalog(&self) -> Result<Arc<Catalog>> {
+        let catalog = Catalog::load(&self.tools)?;
+        catalog.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        Ok(Arc::new(catalog))
+    }
+
+    pub fn indexer(&self) -> Result<Indexer> {
+        Indexer::load(&models::embedder(self.embedder.as_deref())?)
+    }
+
+    pub fn select_device(&self) -> Result<Device> {
+        Device::select(self.device.unwrap_or_default())
+    }
+
+    /// Whether the hardware calls for the larger default model. Free memory plays no part.
+    pub fn is_accelerated(&self, device: &Device) -> bool {
+        *device != Device::Cpu && board::memory(&self.root()).total_bytes >= LARGE_BOARD_BYTES
+    }
+
+    pub fn model_name(&self) -> Result<Option<&str>> {
+        Ok(only(&self.model, "--model")?.map(String::as_str))
+    }
+
+    /// The language model, pulled if it is missing.
+    pub fn llm(&self, device: &Device) -> Result<Llm> {
+        models::llm(self.model_name()?, self.is_accelerated(device))
+    }
+
+    pub fn engine_settings(&self, device: Device) -> EngineSettings {
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        EngineSettings {
+            device,
+            threads: self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), NonZeroUsize::get),
+            context_tokens: self.ctx.map_or(DEFAULT_CONTEXT_TOKENS, NonZeroUsize::get),
+            full_context_tokens: self.ctx.map_or(DEFAULT_FULL_CONTEXT_TOKENS, NonZeroUsize::get),
+            kv_type: self.kv_type.unwrap_or_default(),
+            prefix_cache_bytes: self.prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE).as_u64() as usize,
+            prefix_disk_bytes: self.prefix_disk.unwrap_or(DEFAULT_PREFIX_DISK).as_u64(),
+        }
+    }
+
+    /// Loads the model, after warning of a build that would run it needlessly slowly.
+    pub fn router(&self, meter: Meter) -> Result<Router> {
+        let device = self.select_device()?;
+        board::kernels().warning().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        Router::load(&self.llm(&device)?, &self.engine_settings(device), meter)
+    }
+}
+
+pub fn list_or<T>(given: Vec<T>, fallback: Vec<T>) -> Vec<T> {
+    if given.is_empty() { fallback } else { given }
+}
+
+fn only<'a, T>(values: &'a [T], flag: &str) -> Result<Option<&'a T>> {
+    ensure!(values.len() <= 1, Usage(format!("only `bench` takes several values of {flag}")));
+    Ok(values.first())
+}
+
+/// Lets a key that takes a list take one bare value too.
+pub fn one_or_many<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    let values = match toml::Value::deserialize(input)? {
+        toml::Value::Array(values) => values,
+        value => vec![value],
+    };
+    values.into_iter().map(|value| T::deserialize(value).map_err(serde::de::Error::custom)).collect()
+}

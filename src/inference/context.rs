@@ -1,0 +1,251 @@
+//! One llama.cpp context, and which tokens it holds.
+//!
+//! All of the crate's unsafe use of a context is here. After any error, the tokens that this type
+//! reports are still exactly those in llama.cpp's memory.
+
+use std::ffi::c_void;
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context as _, anyhow};
+use llama_cpp_2::context::LlamaContext;
+use llama_cpp_2::context::params::{KvCacheType, LlamaContextParams};
+use llama_cpp_2::context::session::LlamaStateSeqFlags;
+use llama_cpp_2::llama_batch::LlamaBatch;
+use llama_cpp_2::model::LlamaModel;
+use llama_cpp_2::token::LlamaToken;
+use llama_cpp_sys_2 as sys;
+
+use super::{Cancel, Device, EngineSettings, Error, KvType, Run, Token, common_prefix};
+use crate::models;
+
+/// Tokens in one pass. Larger batches are no faster on a CPU, and need more working memory.
+pub const BATCH_TOKENS: usize = 256;
+/// Positions whose logits one pass can return.
+pub const MAX_OUTPUTS: usize = 16;
+/// The sequence that is evaluated, and the one through which parts of it are saved and restored.
+const MAIN: i32 = 0;
+const SCRATCH: i32 = 1;
+
+/// A token that is evaluated ahead of being chosen.
+#[derive(Clone, Copy, Debug)]
+pub struct Guess {
+    pub token: Token,
+    /// The choice after this token is open, so its logits are needed.
+    pub open: bool,
+}
+
+pub struct Context {
+    // Declared first so that it is dropped before the model and the cancel hook that it points to.
+    llama: LlamaContext<'static>,
+    _model: Arc<LlamaModel>,
+    cancel: Arc<Mutex<Cancel>>,
+    batch: LlamaBatch<'static>,
+    rewindable: bool,
+    tokens: Vec<Token>,
+    /// Positions whose logits the last pass gave, each with its index in that batch.
+    outputs: Vec<(usize, i32)>,
+}
+
+/// Whether the state after a prefix can be recovered from the state after a longer sequence.
+pub fn is_rewindable(model: &LlamaModel) -> bool {
+    let architecture = model.meta_val_str("general.architecture").unwrap_or_default();
+    let window = model.meta_val_str(&format!("{architecture}.attention.sliding_window"));
+    !model.is_recurrent() && !model.is_hybrid() && !window.is_ok_and(|tokens| tokens != "0")
+}
+
+unsafe extern "C" fn is_cancelled(data: *mut c_void) -> bool {
+    // SAFETY: `data` is the `cancel` of the `Context` that is decoding, which outlives the call.
+    let cancel = unsafe { &*data.cast::<Mutex<Cancel>>() };
+    cancel.lock().is_ok_and(|cancel| cancel.is_cancelled())
+}
+
+impl Context {
+    pub fn new(model: &Arc<LlamaModel>, settings: &EngineSettings, capacity: usize) -> anyhow::Result<Self> {
+        let rewindable = is_rewindable(model);
+        let kv_type = match settings.kv_type {
+            KvType::F16 => KvCacheType::F16,
+            KvType::Q8 => KvCacheType::Q8_0,
+        };
+        let on_gpu = settings.device != Device::Cpu;
+        let mut params = LlamaContextParams::default()
+            .with_n_ctx(NonZeroU32::new(capacity as u32))
+            .with_n_batch(BATCH_TOKENS as u32)
+            .with_n_ubatch(BATCH_TOKENS as u32)
+            .with_n_seq_max(if rewindable { 2 } else { 1 })
+            .with_kv_unified(true)
+            .with_n_threads(settings.threads as i32)
+            .with_n_threads_batch(settings.threads as i32)
+            .with_type_k(kv_type)
+            .with_type_v(kv_type)
+            .with_offload_kqv(on_gpu)
+            .with_op_offload(on_gpu)
+            .with_flash_attention_policy(if settings.flash_attention() {
+                sys::LLAMA_FLASH_ATTN_TYPE_AUTO
+            } else {
+                sys::LLAMA_FLASH_ATTN_TYPE_DISABLED
+            });
+        let cancel = Arc::new(Mutex::new(Cancel::default()));
+        let raw = raw_params(&mut params);
+        raw.n_outputs_max = MAX_OUTPUTS as u32;
+        raw.abort_callback = Some(is_cancelled);
+        raw.abort_callback_data = Arc::as_ptr(&cancel).cast_mut().cast();
+
+        // SAFETY: `_model` keeps the model alive and in place until after `llama` is dropped.
+        let borrowed: &'static LlamaModel = unsafe { &*Arc::as_ptr(model) };
+        let llama = borrowed.new_context(models::backend(), params).map_err(|error| {
+            let cause = models::last_llama_error().unwrap_or_else(|| error.to_string());
+            anyhow!("cannot make a context of {capacity} tokens: {cause}")
+        })?;
+        let batch = LlamaBatch::new(BATCH_TOKENS, 1);
+        Ok(Self {
+            llama,
+            _model: model.clone(),
+            cancel,
+            batch,
+            rewindable,
+            tokens: Vec::new(),
+            outputs: Vec::new(),
+        })
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.llama.n_ctx() as usize
+    }
+
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    /// Keeps as much of `prefix` as is held and can be kept, drops the rest, and returns the length kept.
+    pub fn keep(&mut self, prefix: &[Token]) -> usize {
+        self.truncate(common_prefix(&self.tokens, prefix));
+        self.tokens.len()
+    }
+
+    fn truncate(&mut self, length: usize) {
+        self.outputs.clear();
+        if length < self.tokens.len() {
+            self.cut_memory(length);
+        }
+    }
+
+    fn cut_memory(&mut self, length: usize) {
+        if self.rewindable && self.llama.kv_cache_seq_rm(MAIN, Some(length as u32), None).is_ok() {
+            self.tokens.truncate(length);
+        } else {
+            self.llama.clear_kv_cache();
+            self.tokens.clear();
+        }
+    }
+
+    /// The logits after `sequence`, if the last pass gave them.
+    pub fn logits_after(&self, sequence: &[Token]) -> Option<&[f32]> {
+        let &(_, row) = self.outputs.iter().find(|(position, _)| position + 1 == sequence.len())?;
+        self.tokens.starts_with(sequence).then(|| self.llama.get_logits_ith(row))
+    }
+
+    /// Evaluates what is missing of `sequence`, and no logits.
+    pub fn extend(&mut self, sequence: &[Token], run: &mut Run) -> Result<(), Error> {
+        let kept = self.keep(sequence);
+        let missing: Vec<_> = sequence[kept..].iter().map(|&token| Guess { token, open: false }).collect();
+        missing.chunks(BATCH_TOKENS).try_for_each(|chunk| self.pass(chunk, run))
+    }
+
+    /// Evaluates what is missing of `sequence` together with `guesses`, for the logits after each.
+    pub fn evaluate(&mut self, sequence: &[Token], guesses: &[Guess], run: &mut Run) -> Result<(), Error> {
+        let (&last, before) = sequence.split_last().context("the prompt is empty")?;
+        let kept = self.keep(before);
+        // The last batch holds every position whose logits are wanted.
+        let start = kept.max((sequence.len() + guesses.len()).saturating_sub(BATCH_TOKENS));
+        self.extend(&before[..start], run)?;
+        let mut batch: Vec<_> = before[start..].iter().map(|&token| Guess { token, open: false }).collect();
+        batch.push(Guess { token: last, open: true });
+        batch.extend(guesses);
+        self.pass(&batch, run)
+    }
+
+    fn pass(&mut self, tokens: &[Guess], run: &mut Run) -> Result<(), Error> {
+        if run.cancel.is_cancelled() {
+            return Err(Error::Cancelled);
+        }
+        *self.cancel.lock().unwrap_or_else(PoisonError::into_inner) = run.cancel.clone();
+        self.batch.clear();
+        self.outputs.clear();
+        let start = self.tokens.len();
+        for (position, guess) in (start..).zip(tokens) {
+            let token = LlamaToken(guess.token as i32);
+            self.batch.add(token, position as i32, &[MAIN], guess.open).map_err(anyhow::Error::from)?;
+        }
+        let decoded = self.llama.decode(&mut self.batch);
+        // On a GPU, `decode` returns before the work is done, and the callers stop clocks.
+        self.llama.synchronize();
+        if let Err(error) = decoded {
+            self.cut_memory(start);
+            let cancelled = run.cancel.is_cancelled();
+            return Err(if cancelled {
+                Error::Cancelled
+            } else {
+                anyhow!("llama.cpp failed: {error}").into()
+            });
+        }
+        self.tokens.extend(tokens.iter().map(|guess| guess.token));
+        self.outputs.extend((0..tokens.len()).filter(|&n| tokens[n].open).map(|n| (start + n, n as i32)));
+        run.usage.passes += 1;
+        run.usage.evaluated_tokens += tokens.len();
+        Ok(())
+    }
+
+    /// The state of the tokens at `span`. Without rewinding, `span` must be all that is held.
+    pub fn save(&mut self, span: Range<usize>) -> Option<Vec<u8>> {
+        let flags = LlamaStateSeqFlags::empty();
+        let sequence = if self.rewindable { SCRATCH } else { MAIN };
+        if self.rewindable {
+            self.llama.kv_cache_seq_cp(MAIN, SCRATCH, Some(span.start as u32), Some(span.end as u32)).ok()?;
+        }
+        let mut state = vec![0; self.llama.state_seq_get_size_ext(sequence, flags)];
+        // SAFETY: `state` has the size that llama.cpp has just asked for.
+        let written = unsafe { self.llama.state_seq_get_data_ext(state.as_mut_ptr(), sequence, flags) };
+        self.clear_scratch();
+        (written == state.len()).then_some(state)
+    }
+
+    /// Makes the context hold `sequence`, from the saved state of its tokens from `start` on. The
+    /// tokens before `start` must be held. Returns whether llama.cpp took the state.
+    pub fn restore(&mut self, sequence: &[Token], start: usize, state: &[u8]) -> bool {
+        if self.keep(&sequence[..start]) != start {
+            return false;
+        }
+        let target = if self.rewindable { SCRATCH } else { MAIN };
+        // SAFETY: states come from `save` under the same model and settings, and from disk only with
+        // a matching checksum. llama.cpp reads no further than the slice's length.
+        let mut restored =
+            unsafe { self.llama.state_seq_set_data_ext(state, target, LlamaStateSeqFlags::empty()) };
+        if self.rewindable {
+            restored = restored && self.llama.kv_cache_seq_cp(SCRATCH, MAIN, None, None).is_ok();
+            self.clear_scratch();
+        }
+        if restored {
+            self.tokens.extend(&sequence[start..]);
+        } else {
+            self.cut_memory(0);
+        }
+        restored
+    }
+
+    fn clear_scratch(&mut self) {
+        if self.rewindable {
+            // Removing a whole sequence cannot fail.
+            _ = self.llama.kv_cache_seq_rm(SCRATCH, None, None);
+        }
+    }
+}
+
+/// The wrapper has no setters for the abort callback or the number of outputs.
+fn raw_params(params: &mut LlamaContextParams) -> &mut sys::llama_context_params {
+    const { assert!(size_of::<LlamaContextParams>() == size_of::<sys::llama_context_params>()) };
+    // SAFETY: in the pinned version of the crate the wrapper's only field is the C struct, and as
+    // their sizes are equal it lies at offset 0.
+    unsafe { &mut *std::ptr::from_mut(params).cast() }
+}

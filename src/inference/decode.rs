@@ -1,0 +1,256 @@
+//! Decodes one reply: text, calls under a grammar, or text and then calls.
+//!
+//! Tokens that the grammar forces, and tokens that [`draft`] guesses, ride along in the pass that has
+//! to run anyway. Every open choice is still the model's, so the reply is that of plain decoding.
+
+use anyhow::{Context as _, Result};
+use llguidance::Matcher;
+use llguidance::toktrie::SimpleVob;
+use serde_json::Value;
+
+use super::context::{Guess, MAX_OUTPUTS};
+use super::draft::draft;
+use super::grammar::{Callable, Grammars};
+use super::sampling::{Sampler, Sampling, best};
+use super::syntax::Syntax;
+use super::text_stream::TextStream;
+use super::vocab::Vocab;
+use super::{Prompt, Prompter, Token};
+
+const MAX_GUESSED_TOKENS: usize = 64;
+
+/// A prompt, and what its reply may be.
+pub struct Job<'a> {
+    pub prompt: &'a Prompt,
+    /// Without it the reply is text.
+    pub calling: Option<Calling<'a>>,
+    /// A schema that a text reply must be the JSON of.
+    pub format: Option<&'a Value>,
+    pub sampling: &'a Sampling,
+    pub stop: &'a [String],
+    pub max_tokens: usize,
+}
+
+/// The calls that a reply may make.
+pub struct Calling<'a> {
+    /// The likeliest first.
+    pub tools: Vec<Callable<'a>>,
+    pub max_calls: usize,
+    /// By how many logits the model must prefer a call to text for the reply to start with one. At 0
+    /// the choice is the model's, and it may also call after some text. At minus infinity it must call.
+    pub min_margin: f32,
+    /// The words that arguments are probably taken from. Without them nothing is guessed.
+    pub request: Option<&'a str>,
+}
+
+#[derive(Debug, Default)]
+pub struct Output {
+    pub text: String,
+    /// Positions in [`Calling::tools`], with arguments. Empty if the reply was cut off.
+    pub calls: Vec<(usize, Value)>,
+    pub cut_off: bool,
+    /// The reply had started a call.
+    pub called: bool,
+    /// By how many logits the model preferred starting with a call to starting with text.
+    pub margin: Option<f32>,
+}
+
+/// Which tokens may start a call, and which may start or continue text.
+pub struct Openings {
+    calls: SimpleVob,
+    text: SimpleVob,
+}
+
+impl Openings {
+    pub fn new(calls: Option<&mut Matcher>, text: &SimpleVob) -> Result<Self> {
+        let calls = calls.map_or_else(|| Ok(SimpleVob::alloc(text.len())), Matcher::compute_mask)?;
+        let mut text = text.clone();
+        calls.iter_set_entries(|token| text.disallow_token(token as Token));
+        Ok(Self { calls, text })
+    }
+
+    /// The best way to start a call, and its lead over the best text.
+    pub fn margin(&self, logits: &[f32]) -> Option<(Token, f32)> {
+        let (token, logit) = best(logits, &self.calls)?;
+        Some((token, best(logits, &self.text).map_or(f32::INFINITY, |(_, text)| logit - text)))
+    }
+}
+
+/// Every token that is text or ends a reply. So `<think>` and its kin are never chosen.
+pub fn text_tokens(vocab: &Vocab) -> SimpleVob {
+    let mut mask = SimpleVob::alloc(vocab.size());
+    let plain = (0..vocab.size() as Token).filter(|&token| !vocab.is_special(token));
+    plain.chain(vocab.ends().iter().copied()).for_each(|token| mask.allow_token(token));
+    mask
+}
+
+/// The state of a reply between passes.
+pub struct Decoder<'a> {
+    job: &'a Job<'a>,
+    vocab: &'a Vocab,
+    syntax: &'static Syntax,
+    text_tokens: &'a SimpleVob,
+    calls: Option<Matcher>,
+    format: Option<Matcher>,
+    sampler: Sampler,
+    stream: TextStream<'a>,
+    /// The prompt and the reply so far.
+    sequence: Vec<Token>,
+    /// The bytes of the calls, from the first token of the first.
+    call_bytes: Option<Vec<u8>>,
+    margin: Option<f32>,
+    max_length: usize,
+    finished: bool,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(
+        job: &'a Job<'a>,
+        prompter: &'a Prompter,
+        grammars: &mut Grammars,
+        text_tokens: &'a SimpleVob,
+        context_tokens: usize,
+        sink: &'a mut dyn FnMut(&str),
+    ) -> Result<Self> {
+        let calls = job.calling.as_ref().map(|calling| grammars.calls(&calling.tools, calling.max_calls));
+        Ok(Self {
+            job,
+            vocab: &prompter.vocab,
+            syntax: prompter.syntax,
+            text_tokens,
+            calls: calls.transpose()?,
+            format: job.format.map(|schema| grammars.json(schema)).transpose()?,
+            sampler: Sampler::new(job.sampling, prompter.vocab.size()),
+            stream: TextStream::new(job.stop, sink),
+            sequence: job.prompt.tokens.clone(),
+            call_bytes: None,
+            margin: None,
+            max_length: job.prompt.tokens.len().saturating_add(job.max_tokens).min(context_tokens),
+            finished: false,
+        })
+    }
+
+    pub fn sequence(&self) -> &[Token] {
+        &self.sequence
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.finished || self.sequence.len() >= self.max_length
+    }
+
+    /// Takes the model's choice of the next token, and any that the grammar then forces.
+    pub fn step(&mut self, logits: &[f32]) -> Result<()> {
+        match (&self.call_bytes, &mut self.calls) {
+            (Some(_), Some(calls)) => {
+                let (token, _) =
+                    best(logits, &calls.compute_mask_or_eos()?).context("no token can continue the call")?;
+                self.push_call(token)
+            }
+            _ => self.step_in_text(logits),
+        }
+    }
+
+    fn step_in_text(&mut self, logits: &[f32]) -> Result<()> {
+        let formatted = self.format.as_mut().map(Matcher::compute_mask_or_eos).transpose()?;
+        let text = formatted.as_ref().unwrap_or(self.text_tokens);
+        let at_start = self.stream.is_blank();
+        let min_margin = self.job.calling.as_ref().map_or(0.0, |calling| calling.min_margin);
+        let mut openings = Openings::new(self.calls.as_mut(), text)?;
+        if let Some((token, margin)) = openings.margin(logits) {
+            self.margin.get_or_insert(margin);
+            // After some text, only a special token is unmistakably a call.
+            let may_call =
+                at_start || (self.vocab.is_special(token) && min_margin <= 0.0 && formatted.is_none());
+            if may_call && margin >= if at_start { min_margin } else { 0.0 } {
+                return self.push_call(token);
+            }
+        }
+        if !at_start || openings.text.is_zero() {
+            openings.text = text.clone();
+        }
+        let token = self.sampler.choose(logits, &openings.text).context("no token can continue the text")?;
+        self.sequence.push(token);
+        self.finished = self.vocab.ends().contains(&token) || self.stream.push(self.vocab.piece(token));
+        if let Some(format) = self.format.as_mut().filter(|_| !self.finished) {
+            format.consume_token(token)?;
+            self.finished = format.is_stopped();
+        }
+        Ok(())
+    }
+
+    fn push_call(&mut self, token: Token) -> Result<()> {
+        if self.vocab.ends().contains(&token) {
+            self.sequence.push(token);
+            self.finished = true;
+            return Ok(());
+        }
+        let calls = self.calls.as_mut().context("no call is allowed")?;
+        let tokens = advance(calls, token)?;
+        self.finished = calls.is_stopped();
+        let bytes = self.call_bytes.get_or_insert_default();
+        tokens.iter().for_each(|&token| bytes.extend(self.vocab.piece(token)));
+        self.sequence.extend(tokens);
+        if self.sequence.len() > self.max_length {
+            self.sequence.truncate(self.max_length);
+            self.finished = false;
+        }
+        Ok(())
+    }
+
+    /// The tokens that probably come next, to be evaluated in the coming pass.
+    pub fn guesses(&self) -> Vec<Guess> {
+        let mut guesses = Vec::new();
+        // Any error only ends the guessing.
+        _ = self.guess(&mut guesses);
+        guesses
+    }
+
+    fn guess(&self, guesses: &mut Vec<Guess>) -> Option<()> {
+        let calling = self.job.calling.as_ref()?;
+        let at_start = self.sequence.len() == self.job.prompt.tokens.len();
+        let reply = self.call_bytes.as_deref().or(at_start.then_some(&[]))?;
+        let draft = draft(self.syntax, &calling.tools, calling.request?, str::from_utf8(reply).ok()?);
+        let (mut matcher, mut rest) = (self.calls.clone()?, draft.text.as_str());
+        let room = MAX_GUESSED_TOKENS.min(self.max_length - self.sequence.len());
+        for _ in 1..MAX_OUTPUTS {
+            let token = match *self.vocab.split_markup(rest).first()? {
+                Ok(special) => special,
+                Err(text) => *self.vocab.tokenize_plain(text).first()?,
+            };
+            let tokens = advance(&mut matcher, token).ok()?;
+            if matcher.is_stopped() || guesses.len() + tokens.len() >= room {
+                break;
+            }
+            guesses.extend(tokens.iter().map(|&token| Guess { token, open: false }));
+            guesses.last_mut()?.open = true;
+            let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.vocab.piece(token)).copied().collect();
+            rest = rest.strip_prefix(str::from_utf8(&bytes).ok()?)?;
+        }
+        Some(())
+    }
+
+    pub fn finish(self) -> Result<Output> {
+        let (cut_off, called, margin) = (!self.finished, self.call_bytes.is_some(), self.margin);
+        let calls = match (self.call_bytes, &self.job.calling) {
+            (Some(bytes), Some(calling)) if !cut_off => {
+                let names: Vec<_> = calling.tools.iter().map(|tool| tool.name).collect();
+                self.syntax.parse(str::from_utf8(&bytes)?, &names)?
+            }
+            _ => Vec::new(),
+        };
+        Ok(Output { text: self.stream.finish(), calls, cut_off, called, margin })
+    }
+}
+
+/// Consumes `token` and whatever it forces, and returns them all.
+fn advance(matcher: &mut Matcher, token: Token) -> Result<Vec<Token>> {
+    let (mut tokens, mut next) = (Vec::new(), vec![token]);
+    while !next.is_empty() {
+        matcher.consume_tokens(&next)?;
+        tokens.append(&mut next);
+        if !matcher.is_stopped() {
+            next = matcher.compute_ff_tokens();
+        }
+    }
+    Ok(tokens)
+}

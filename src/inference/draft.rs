@@ -1,0 +1,202 @@
+//! Guesses how a call goes on, from the schema and the request's own words.
+//!
+//! A guess only saves passes: each of its tokens is checked against the model's own choice, so a
+//! wrong one costs time and nothing else.
+
+use serde_json::Value;
+
+use super::Callable;
+use super::syntax::{Arguments, Syntax, read_json};
+
+/// Words guessed at once inside a free string. Each wrong one is evaluated for nothing.
+const WORDS_AHEAD: usize = 3;
+
+/// The likely rest of a reply.
+#[derive(Debug, Default, PartialEq)]
+pub struct Draft {
+    pub text: String,
+    /// The reply ends after `text`.
+    pub complete: bool,
+}
+
+/// Continues `reply`, whose likeliest tool is the first of `tools`.
+pub fn draft(syntax: &Syntax, tools: &[Callable], request: &str, reply: &str) -> Draft {
+    let names: Vec<_> = tools.iter().map(|tool| tool.name).collect();
+    let (finished, rest) = syntax.parse_finished(reply, &names);
+    let first = finished.is_empty();
+    if !first && let Some(close) = syntax.close.strip_prefix(rest) {
+        return Draft { text: close.into(), complete: true };
+    }
+    let (tool, mut text, written) = match syntax.call_head(rest, first, &names) {
+        Some((tool, written)) => (tool, String::new(), written),
+        None => {
+            let head = |tool: usize| {
+                Some((tool, syntax.head(first, names[tool]).strip_prefix(rest)?.to_owned(), ""))
+            };
+            let Some(start) = (0..names.len()).find_map(head) else { return Draft::default() };
+            start
+        }
+    };
+    if syntax.arguments != Arguments::Object {
+        return Draft { text, complete: false };
+    }
+    let mut guesser =
+        Guesser { schema: tools[tool].schema, request, written, text: String::new(), values: Vec::new() };
+    finished
+        .iter()
+        .filter_map(|(_, arguments)| arguments.as_object())
+        .for_each(|map| guesser.values.extend(map.values().cloned()));
+    let complete = guesser.object().is_some();
+    if complete {
+        guesser.text.extend([syntax.after_arguments, syntax.close]);
+    }
+    match guesser.text.strip_prefix(written) {
+        Some(rest) => text.push_str(rest),
+        None => return Draft::default(),
+    }
+    Draft { text, complete }
+}
+
+/// Writes the whole arguments object again: what the model has written so far, then guesses.
+struct Guesser<'a> {
+    schema: &'a Value,
+    request: &'a str,
+    written: &'a str,
+    text: String,
+    /// Values that are used up.
+    values: Vec<Value>,
+}
+
+impl<'a> Guesser<'a> {
+    /// Returns `None` where it runs out of guesses.
+    fn object(&mut self) -> Option<()> {
+        self.text.push('{');
+        for (key, property) in self.schema["properties"].as_object().into_iter().flatten() {
+            let comma = if self.text.len() > 1 { ", " } else { "" };
+            let member = format!("{comma}{}: ", Value::from(key.as_str()));
+            let ahead = self.ahead();
+            let started = !ahead.is_empty() && (ahead.starts_with(&member) || member.starts_with(ahead));
+            let required =
+                self.schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
+            let likely = ahead.is_empty() && self.guess(property, "").is_some();
+            if started || required || likely {
+                self.text.push_str(&member);
+                self.value(property)?;
+            }
+        }
+        self.text.push('}');
+        Some(())
+    }
+
+    fn value(&mut self, property: &Value) -> Option<()> {
+        let ahead = self.ahead();
+        let (value, text) = match read_json(ahead) {
+            // A number at the very end may have more digits to come.
+            Ok((value, rest)) if !(rest.is_empty() && value.is_number()) => {
+                (value, ahead[..ahead.len() - rest.len()].to_owned())
+            }
+            read => match (self.guess(property, ahead), read) {
+                (Some(value), _) => (value.clone(), value.to_string()),
+                (None, Ok((number, _))) => (number, ahead.to_owned()),
+                (None, Err(_)) => return self.free_string(ahead),
+            },
+        };
+        self.text.push_str(&text);
+        self.values.push(value);
+        Some(())
+    }
+
+    /// What the model has written beyond this point.
+    fn ahead(&self) -> &'a str {
+        self.written.get(self.text.len()..).unwrap_or_default()
+    }
+
+    /// An unused value from the request that suits `property` and is written starting with `start`.
+    fn guess(&self, property: &Value, start: &str) -> Option<Value> {
+        let mut candidates: Vec<Value> = match (&property["enum"], property["type"].as_str()) {
+            (Value::Array(options), _) => {
+                let (mut said, unsaid): (Vec<_>, Vec<_>) =
+                    options.iter().cloned().partition(|o| self.mentions(o));
+                said.extend(unsaid.into_iter().filter(|_| start.len() > 1));
+                said
+            }
+            (_, Some("integer" | "number")) => self
+                .request
+                .split(|c: char| !(c.is_ascii_digit() || c == '.' || c == '-'))
+                .filter_map(|word| word.trim_end_matches(['.', '-']).parse().ok().map(Value::Number))
+                .collect(),
+            (_, Some("string")) => {
+                self.request.split(['"', '“', '”']).skip(1).step_by(2).map(Value::from).collect()
+            }
+            _ => Vec::new(),
+        };
+        candidates.retain(|value| !self.values.contains(value) && value.to_string().starts_with(start));
+        candidates.into_iter().next()
+    }
+
+    fn mentions(&self, option: &Value) -> bool {
+        let words = |text: &str| -> Vec<String> {
+            text.split(|c: char| !c.is_alphanumeric())
+                .filter(|w| !w.is_empty())
+                .map(str::to_lowercase)
+                .collect()
+        };
+        let option = words(&option.as_str().map_or_else(|| option.to_string(), str::to_owned));
+        !option.is_empty() && words(self.request).windows(option.len()).any(|window| window == option)
+    }
+
+    /// Continues a string that is being copied from the request, up to the next punctuation.
+    fn free_string(&mut self, ahead: &str) -> Option<()> {
+        self.text.push_str(ahead);
+        let copied = ahead.strip_prefix('"').filter(|copied| !copied.is_empty())?;
+        let at = self.request.to_ascii_lowercase().find(&copied.to_ascii_lowercase())?;
+        let rest = &self.request[at + copied.len()..];
+        let mut words = rest.split_inclusive(' ');
+        let mut end = 0;
+        for word in words.by_ref().take(WORDS_AHEAD + 1) {
+            let bare = word.trim_end().trim_end_matches(['.', ',', '?', '!', ';', ':', '"', '\'', ')']);
+            if bare.len() < word.trim_end().len() || end + word.len() == rest.len() {
+                self.text.extend([&rest[..end + bare.len()], "\""]);
+                return Some(());
+            }
+            end += word.len();
+        }
+        self.text.push_str(rest[..end].trim_end());
+        rest.is_empty().then(|| self.text.push('"'))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::syntax::GENERIC;
+    use super::*;
+
+    fn continues(request: &str, arguments: &str) -> (String, bool) {
+        let schema = json!({"required": ["note"], "properties": {
+            "size": {"enum": ["small", "extra_large"]}, "count": {"type": "integer"}, "note": {"type": "string"},
+        }});
+        let reply = format!("{}{arguments}", GENERIC.head(true, "order"));
+        let draft = draft(&GENERIC, &[Callable { name: "order", schema: &schema }], request, &reply);
+        (draft.text, draft.complete)
+    }
+
+    #[test]
+    fn values_come_from_the_request() {
+        let whole = r#"{"size": "extra_large", "count": 12, "note": "no ice"}}"#;
+        for cut in 0..whole.len() {
+            let draft = continues(r#"12 extra large, with the note "no ice"."#, &whole[..cut]);
+            assert_eq!(draft, (whole[cut..].to_owned(), true));
+        }
+    }
+
+    #[test]
+    fn the_model_s_own_choices_are_followed() {
+        assert_eq!(continues("a small one", r#"{"count": 1"#), (r#", "note": "#.into(), false));
+        assert_eq!(
+            continues("Say hold the ice, thanks", r#"{"note": "Hold"#),
+            (r#" the ice"}}"#.into(), true)
+        );
+    }
+}

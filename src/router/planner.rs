@@ -1,0 +1,190 @@
+//! Fits ranked tools into a token budget, counted with the model's own tokenizer.
+
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use lru::LruCache;
+
+use super::shown::Detail;
+use super::{RouteError, Toolbox};
+use crate::catalog::Catalog;
+use crate::chat::{Message, Role};
+use crate::digest::Digest;
+use crate::inference::{Prompt, Prompter, ShownTool};
+use crate::paths;
+
+/// Tools whose token counts are remembered, at about 100 bytes each.
+const COUNTED_TOOLS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
+/// Counting more tools than this delays a start noticeably, so their sum is kept on disk.
+const SLOW_TO_COUNT: usize = 200;
+
+#[derive(Clone, Debug)]
+pub struct MenuEntry {
+    /// A position in the catalog.
+    pub tool: usize,
+    pub shown: ShownTool,
+    pub tokens: usize,
+}
+
+/// The tools of one prompt, best first.
+#[derive(Clone, Debug, Default)]
+pub struct Menu {
+    pub entries: Vec<MenuEntry>,
+    /// Tools that were shortened or left out for their size.
+    pub warnings: Vec<String>,
+}
+
+impl Menu {
+    pub fn tokens(&self) -> usize {
+        self.entries.iter().map(|entry| entry.tokens).sum()
+    }
+
+    /// The tools in the catalog's order, so that one set of tools is always one prefix.
+    pub fn shown(&self) -> Vec<ShownTool> {
+        let mut entries: Vec<_> = self.entries.iter().collect();
+        entries.sort_by_key(|entry| entry.tool);
+        entries.into_iter().map(|entry| entry.shown.clone()).collect()
+    }
+}
+
+pub struct Planner {
+    prompter: Arc<Prompter>,
+    default_budget: usize,
+    counts: Mutex<LruCache<Digest, usize>>,
+}
+
+impl Planner {
+    pub fn new(prompter: Arc<Prompter>, default_budget: usize) -> Self {
+        Self { prompter, default_budget, counts: Mutex::new(LruCache::sparse(COUNTED_TOOLS)) }
+    }
+
+    pub fn default_budget(&self) -> usize {
+        self.default_budget
+    }
+
+    /// The tokens that a whole tool adds to a prompt.
+    pub fn tool_tokens(&self, catalog: &Catalog, tool: usize) -> Result<usize> {
+        let key = Digest::of([&catalog.tools()[tool].digest.0[..], catalog.label(tool).as_bytes()]);
+        let counts = || self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&tokens) = counts().get(&key) {
+            return Ok(tokens);
+        }
+        let tokens = self.prompter.tool_tokens(&show(catalog, tool, Detail::WHOLE))?;
+        counts().put(key, tokens);
+        Ok(tokens)
+    }
+
+    /// The tokens of every tool together. Only the first call for a catalog counts them.
+    pub fn catalog_tokens(&self, toolbox: &Toolbox) -> Result<usize> {
+        let mut sums = toolbox.tokens.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, tokens)) = sums.iter().find(|(vocabulary, _)| *vocabulary == self.prompter.digest())
+        {
+            return Ok(tokens);
+        }
+        let catalog = toolbox.catalog();
+        let key = Digest::of([
+            &catalog.digest().0[..],
+            &self.prompter.digest().0,
+            env!("CARGO_PKG_VERSION").as_bytes(),
+        ]);
+        let note = (toolbox.persistent && catalog.len() > SLOW_TO_COUNT)
+            .then(|| paths::cache_dir().join("tokens").join(key.to_string()));
+        let tokens = match note.as_ref().and_then(|path| std::fs::read_to_string(path).ok()?.parse().ok()) {
+            Some(tokens) => tokens,
+            None => {
+                let tokens =
+                    (0..catalog.len()).map(|tool| self.tool_tokens(catalog, tool)).sum::<Result<usize>>()?;
+                // Without the note, the next start counts again.
+                _ = note.map(|path| paths::write_atomically(&path, tokens.to_string().as_bytes()));
+                tokens
+            }
+        };
+        sums.push((self.prompter.digest(), tokens));
+        Ok(tokens)
+    }
+
+    /// Takes tools from `ranked` until the next would pass `budget`.
+    ///
+    /// A tool that is larger than the whole budget is shortened to the room left, or reported. The menu
+    /// is never empty unless `ranked` is: if the first tool cannot fit, that is an error.
+    pub fn menu(
+        &self,
+        catalog: &Catalog,
+        ranked: impl IntoIterator<Item = usize>,
+        budget: usize,
+    ) -> Result<Menu, RouteError> {
+        let mut menu = Menu::default();
+        for tool in ranked {
+            let (whole, room) = (self.entry(catalog, tool)?, budget - menu.tokens());
+            if whole.tokens <= room {
+                menu.entries.push(whole);
+                continue;
+            }
+            if whole.tokens <= budget {
+                break;
+            }
+            let too_large = format!(
+                "tool {} takes {} tokens, over the budget of {budget}",
+                catalog.tools()[tool],
+                whole.tokens
+            );
+            let short = self.shortened(catalog, tool, room)?;
+            if short.tokens <= room {
+                menu.warnings.push(format!("{too_large}, and was shortened to {}", short.tokens));
+                menu.entries.push(short);
+            } else if menu.entries.is_empty() {
+                let least = short.tokens;
+                return Err(RouteError::BadRequest(format!(
+                    "{too_large}; raise the budget to at least {least}"
+                )));
+            } else {
+                menu.warnings.push(format!("{too_large}, and was left out"));
+                break;
+            }
+        }
+        Ok(menu)
+    }
+
+    /// Every tool, whole.
+    pub fn whole(&self, toolbox: &Toolbox) -> Result<Menu> {
+        let catalog = toolbox.catalog();
+        let entries = (0..catalog.len()).map(|tool| self.entry(catalog, tool)).collect::<Result<_>>()?;
+        Ok(Menu { entries, warnings: Vec::new() })
+    }
+
+    pub(super) fn prompt(&self, toolbox: &Toolbox, messages: &[Message], menu: &Menu) -> Result<Prompt> {
+        let mut prompt = self.prompter.prompt(messages, &menu.shown())?;
+        prompt.persistent = toolbox.persistent && messages.iter().all(|message| message.role != Role::System);
+        Ok(prompt)
+    }
+
+    fn entry(&self, catalog: &Catalog, tool: usize) -> Result<MenuEntry> {
+        Ok(MenuEntry {
+            tool,
+            shown: show(catalog, tool, Detail::WHOLE),
+            tokens: self.tool_tokens(catalog, tool)?,
+        })
+    }
+
+    /// The fullest form that fits `room`, or else the shortest.
+    fn shortened(&self, catalog: &Catalog, tool: usize, room: usize) -> Result<MenuEntry> {
+        let mut entry = self.entry(catalog, tool)?;
+        for detail in Detail::SHORTENED {
+            if entry.tokens > room {
+                entry.shown = show(catalog, tool, detail);
+                entry.tokens = self.prompter.tool_tokens(&entry.shown)?;
+            }
+        }
+        Ok(entry)
+    }
+}
+
+/// More tools than this cannot fit `budget`, since none is rendered in under 16 tokens.
+pub(super) fn most_tools(budget: usize) -> usize {
+    budget / 16 + 1
+}
+
+fn show(catalog: &Catalog, tool: usize, detail: Detail) -> ShownTool {
+    detail.show(&catalog.tools()[tool], catalog.label(tool))
+}

@@ -1,0 +1,67 @@
+//! Retrieval and budgeting without the model's weights.
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::planner::{MenuEntry, most_tools};
+use super::{Options, Planner, RouteError, Toolbox};
+use crate::chat::Message;
+use crate::inference::ShownTool;
+use crate::measure::millis;
+use crate::retrieval::{Candidate, RankOptions};
+
+/// How many tools are found when neither a count nor a budget is given.
+const DEFAULT_TOOLS: usize = 5;
+
+#[derive(Debug, Serialize)]
+pub struct Found {
+    /// Best first.
+    pub tools: Vec<FoundTool>,
+    pub tokens: usize,
+    pub latency_ms: f64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FoundTool {
+    pub name: String,
+    pub server: Option<String>,
+    pub score: f32,
+    pub dense: f32,
+    pub bm25: f32,
+    pub tokens: usize,
+    /// The definition that takes those tokens.
+    #[serde(skip)]
+    pub shown: ShownTool,
+}
+
+impl Planner {
+    /// The best tools, up to `options.top_k` of them and within `options.budget`.
+    pub fn search(
+        &self,
+        toolbox: &Toolbox,
+        messages: &[Message],
+        options: &Options,
+    ) -> Result<Found, RouteError> {
+        let (started, catalog) = (Instant::now(), toolbox.catalog());
+        let k = options.top_k.or(options.budget.map(most_tools)).unwrap_or(DEFAULT_TOOLS);
+        let candidates =
+            toolbox.index().rank(messages, &RankOptions { k, fusion: options.fusion })?.candidates;
+        let ranked = candidates.iter().map(|candidate| candidate.tool);
+        let menu = self.menu(catalog, ranked, options.budget.unwrap_or(usize::MAX))?;
+        let tokens = menu.tokens();
+        let found = |(entry, candidate): (MenuEntry, Candidate)| FoundTool {
+            name: catalog.tools()[entry.tool].name.clone(),
+            server: catalog.tools()[entry.tool].server.clone(),
+            score: candidate.score,
+            dense: candidate.dense,
+            bm25: candidate.lexical,
+            tokens: entry.tokens,
+            shown: entry.shown,
+        };
+        let tools = menu.entries.into_iter().zip(candidates).map(found).collect();
+        Ok(Found { tools, tokens, latency_ms: millis(started.elapsed()), warnings: menu.warnings })
+    }
+}

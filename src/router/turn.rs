@@ -1,0 +1,305 @@
+//! One request on its way through the router: rank, prompt, decode, validate, record.
+
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::planner::most_tools;
+use super::{Answer, Control, Menu, Options, Planner, Request, RouteError, Strategy, ToolChoice, Toolbox};
+use crate::catalog::{self, Catalog};
+use crate::chat::{Call, Message, Role};
+use crate::inference::{Callable, Calling, Engine, Job, Lane, Output, Prompt, Run};
+use crate::measure::{Finish, Prefix, Record, millis};
+use crate::retrieval::{Candidate, RankOptions, Ranking};
+
+/// The most calls in one reply.
+const MAX_CALLS: usize = 8;
+/// A menu is shortened to leave this much of the context for the reply.
+const REPLY_ROOM_TOKENS: usize = 64;
+
+pub(super) struct Turn<'a, 'c> {
+    engine: &'a mut Engine,
+    planner: &'a Planner,
+    toolbox: &'a Toolbox,
+    pub options: &'a Options,
+    /// The conversation, with past calls under the names that the model knows.
+    pub messages: Vec<Message>,
+    on_text: Option<&'c mut dyn FnMut(&str)>,
+    run: Run,
+    retrieval: Duration,
+    /// The tokens of the last prompt, apart from its tools.
+    frame_tokens: usize,
+    pub answer: Answer,
+}
+
+/// One prompt, and what its reply may be.
+pub(super) struct Step<'a> {
+    pub messages: &'a [Message],
+    pub menu: Menu,
+    pub lane: Lane,
+    /// See [`Calling::min_margin`]. `None` allows only text.
+    pub min_margin: Option<f32>,
+    pub max_calls: usize,
+}
+
+impl<'a, 'c> Turn<'a, 'c> {
+    pub fn new(
+        engine: &'a mut Engine,
+        planner: &'a Planner,
+        toolbox: &'a Toolbox,
+        request: &'a Request,
+        control: Control<'c>,
+        record: Record,
+    ) -> Self {
+        let mut messages = request.messages.clone();
+        for call in messages.iter_mut().flat_map(|message| &mut message.calls) {
+            if let Some(tool) = toolbox.catalog().find(&call.name, call.server.as_deref()) {
+                call.name = toolbox.catalog().label(tool).into();
+            }
+        }
+        Self {
+            engine,
+            planner,
+            toolbox,
+            options: &request.options,
+            messages,
+            on_text: control.on_text,
+            run: Run { cancel: control.cancel, fresh: request.options.fresh, ..Run::default() },
+            retrieval: Duration::ZERO,
+            frame_tokens: 0,
+            answer: Answer { calls: Vec::new(), text: String::new(), record, reading: None },
+        }
+    }
+
+    pub fn catalog(&self) -> &'a Catalog {
+        self.toolbox.catalog()
+    }
+
+    pub fn run(mut self, catalog_tokens: usize) -> Result<Answer, RouteError> {
+        let strategy = self.route(catalog_tokens)?;
+        let (record, usage) = (&mut self.answer.record, &self.run.usage);
+        record.strategy = strategy.to_string();
+        record.full_prompt_tokens =
+            self.frame_tokens + if record.menu.is_empty() { 0 } else { catalog_tokens };
+        record.prompt_tokens = usage.prompt_tokens;
+        record.cached_tokens = usage.cached_tokens;
+        record.completion_tokens = usage.completion_tokens;
+        record.evaluated_tokens = usage.evaluated_tokens;
+        record.passes = usage.passes;
+        record.prefix = if usage.cold { Prefix::Cold } else { Prefix::Warm };
+        record.latency_ms.retrieval = millis(self.retrieval);
+        record.latency_ms.prefill = millis(usage.prefill);
+        record.latency_ms.decode = millis(usage.decode);
+        if record.finish == Finish::Length {
+            self.answer.calls.clear();
+        } else if !self.answer.calls.is_empty() {
+            record.finish = Finish::ToolCalls;
+        }
+        Ok(self.answer)
+    }
+
+    /// Answers, and returns the strategy that ran.
+    fn route(&mut self, catalog_tokens: usize) -> Result<Strategy, RouteError> {
+        let (options, catalog) = (self.options, self.catalog());
+        let fits = catalog_tokens <= self.budget() && options.top_k.is_none_or(|k| catalog.len() <= k);
+        let (strategy, lane, menu) = match (&options.tool_choice, options.strategy) {
+            (ToolChoice::Required, _) if catalog.is_empty() => {
+                return Err(RouteError::BadRequest("a tool call is required, but there are no tools".into()));
+            }
+            (choice, _) if catalog.is_empty() || *choice == ToolChoice::None => {
+                (Strategy::Menu, Lane::Short, Menu::default())
+            }
+            (&ToolChoice::Named(tool), _) => (Strategy::Routed, Lane::Short, self.menu([tool])?),
+            (_, Strategy::Full) => (Strategy::Full, Lane::Full, self.full_menu(catalog_tokens)?),
+            (_, Strategy::Auto) if fits => (Strategy::Full, Lane::Short, self.planner.whole(self.toolbox)?),
+            (_, Strategy::Auto) => return self.auto(),
+            (_, strategy) => {
+                let k = if strategy == Strategy::Routed { 1 } else { most_tools(self.budget()) };
+                let ranking = self.rank(k)?;
+                (strategy, Lane::Short, self.menu(ranking.candidates.iter().map(|candidate| candidate.tool))?)
+            }
+        };
+        let messages = self.messages.clone();
+        self.reply(Step { lane, ..self.step(&messages, menu) })?;
+        Ok(strategy)
+    }
+
+    fn budget(&self) -> usize {
+        self.options.budget.unwrap_or(self.planner.default_budget())
+    }
+
+    pub fn rank(&mut self, k: usize) -> Result<Ranking, RouteError> {
+        let k = k.min(self.options.top_k.unwrap_or(usize::MAX));
+        if let Some(tools) = &self.options.ranking {
+            let candidate = |&tool| Candidate { tool, score: 1.0, dense: 1.0, lexical: 1.0 };
+            return Ok(Ranking {
+                candidates: tools.iter().take(k).map(candidate).collect(),
+                ..Ranking::default()
+            });
+        }
+        let started = Instant::now();
+        let ranking =
+            self.toolbox.index().rank(&self.messages, &RankOptions { k, fusion: self.options.fusion });
+        self.retrieval += started.elapsed();
+        Ok(ranking?)
+    }
+
+    pub fn menu(&self, ranked: impl IntoIterator<Item = usize>) -> Result<Menu, RouteError> {
+        self.planner.menu(self.catalog(), ranked, self.budget())
+    }
+
+    /// A catalog far beyond the context is refused from its count, without being rendered.
+    fn full_menu(&self, catalog_tokens: usize) -> Result<Menu, RouteError> {
+        let context_tokens = self.engine.context_tokens(Lane::Full);
+        if catalog_tokens > 2 * context_tokens {
+            let one = self.planner.menu(self.catalog(), [0], usize::MAX)?;
+            let frame = self.planner.prompt(self.toolbox, &self.messages, &one)?.token_count() - one.tokens();
+            return Err(RouteError::DoesNotFit { prompt_tokens: frame + catalog_tokens, context_tokens });
+        }
+        Ok(self.planner.whole(self.toolbox)?)
+    }
+
+    /// A step that leaves the choice to the model, as far as the request does.
+    pub fn step<'m>(&self, messages: &'m [Message], menu: Menu) -> Step<'m> {
+        let min_margin = match self.options.tool_choice {
+            _ if menu.entries.is_empty() => None,
+            ToolChoice::Auto | ToolChoice::None => Some(0.0),
+            ToolChoice::Required | ToolChoice::Named(_) => Some(f32::NEG_INFINITY),
+        };
+        let max_calls = if self.options.parallel_calls { MAX_CALLS } else { 1 };
+        Step { messages, menu, lane: Lane::Short, min_margin, max_calls }
+    }
+
+    /// By how many logits the model prefers calling `tool`, offered alone, to answering in text.
+    pub fn margin(&mut self, messages: &[Message], tool: usize) -> Result<f32, RouteError> {
+        let prompt = self.planner.prompt(self.toolbox, messages, &self.menu([tool])?)?;
+        Ok(self.engine.margin(&prompt, callable(self.toolbox.catalog(), tool), &mut self.run)?)
+    }
+
+    /// Runs `step` and adds its text and calls to the answer. Returns the model's margin for a call.
+    pub fn reply(&mut self, mut step: Step) -> Result<Option<f32>, RouteError> {
+        let prompt = self.fitting_prompt(&mut step)?;
+        self.record_menu(&step.menu, &prompt);
+        let output = self.generate(&step, &prompt)?;
+        let mut repeated = false;
+        for (position, arguments) in output.calls {
+            let call = self.validated(step.menu.entries[position].tool, arguments)?;
+            let again = step.min_margin != Some(f32::NEG_INFINITY) && self.is_answered(&call);
+            repeated |= again;
+            if !again && !self.answer.calls.contains(&call) {
+                self.answer.calls.push(call);
+            }
+        }
+        if repeated && self.answer.calls.is_empty() && self.answer.text.is_empty() {
+            // The model asked again for a result that it has; all that is left to do is to say it.
+            self.generate(&Step { min_margin: None, ..step }, &prompt)?;
+        }
+        Ok(output.margin)
+    }
+
+    /// Drops the worst tools of a short menu until the prompt fits the context.
+    fn fitting_prompt(&mut self, step: &mut Step) -> Result<Prompt, RouteError> {
+        let room = self.engine.context_tokens(step.lane).saturating_sub(REPLY_ROOM_TOKENS);
+        loop {
+            let prompt = self.planner.prompt(self.toolbox, step.messages, &step.menu)?;
+            let mut excess = prompt.token_count().saturating_sub(room);
+            if excess == 0 || step.lane == Lane::Full || step.menu.entries.len() <= 1 {
+                return Ok(prompt);
+            }
+            while excess > 0 && step.menu.entries.len() > 1 {
+                let dropped = step.menu.entries.remove(step.menu.entries.len() - 1);
+                excess = excess.saturating_sub(dropped.tokens);
+                step.menu
+                    .warnings
+                    .push(format!("tool `{}` was left out to fit the context", dropped.shown.name));
+            }
+        }
+    }
+
+    fn record_menu(&mut self, menu: &Menu, prompt: &Prompt) {
+        self.frame_tokens = prompt.token_count().saturating_sub(menu.tokens());
+        let record = &mut self.answer.record;
+        record.menu_tokens = record.menu_tokens.max(menu.tokens());
+        record.warnings.extend(menu.warnings.iter().cloned());
+        for entry in &menu.entries {
+            if !record.menu.contains(&entry.shown.name) {
+                record.menu.push(entry.shown.name.clone());
+            }
+        }
+    }
+
+    fn generate(&mut self, step: &Step, prompt: &Prompt) -> Result<Output, RouteError> {
+        let (options, catalog) = (self.options, self.catalog());
+        let bad_format =
+            |error| RouteError::BadRequest(format!("the response format cannot be used: {error:#}"));
+        let format = options.format.as_ref().map(catalog::grammar_schema).transpose().map_err(bad_format)?;
+        // After a tool's result the reply is usually text, so no call is guessed.
+        let request =
+            step.messages.last().filter(|last| last.role == Role::User).map(|last| last.content.as_str());
+        let calling = step.min_margin.map(|min_margin| Calling {
+            tools: step.menu.entries.iter().map(|entry| callable(catalog, entry.tool)).collect(),
+            max_calls: step.max_calls,
+            min_margin,
+            request,
+        });
+        let job = Job {
+            prompt,
+            calling,
+            format: format.as_ref().map(|format| &format.schema),
+            sampling: &options.sampling,
+            stop: &options.stop,
+            max_tokens: options.max_tokens.saturating_sub(self.run.usage.completion_tokens),
+        };
+        let on_text = &mut self.on_text;
+        let mut sink = |text: &str| on_text.iter_mut().for_each(|sink| sink(text));
+        let output = self.engine.generate(step.lane, &job, &mut self.run, &mut sink)?;
+        self.answer.text.push_str(&output.text);
+        if output.cut_off {
+            self.answer.record.finish = Finish::Length;
+            if output.called {
+                self.answer
+                    .record
+                    .warnings
+                    .push("a call was cut off at the token limit, so none is returned".into());
+            }
+        } else if let Some(schema) = options.format.as_ref().filter(|_| !output.called) {
+            let reply = serde_json::from_str(&output.text).map_err(|error| error.to_string());
+            let broken =
+                |cause| RouteError::InvalidReply(format!("the reply breaks the response format: {cause}"));
+            reply.and_then(|reply| catalog::validate(schema, &reply)).map_err(broken)?;
+        }
+        Ok(output)
+    }
+
+    fn validated(&mut self, tool: usize, arguments: Value) -> Result<Call, RouteError> {
+        let tool = &self.catalog().tools()[tool];
+        let broken =
+            |cause| RouteError::InvalidReply(format!("the call of {tool} breaks its schema: {cause}"));
+        tool.validate(&arguments).map_err(broken)?;
+        for loosened in &tool.grammar_schema().loosened {
+            let warning =
+                format!("tool {tool}: `{}` was checked after decoding, not during it", loosened.keyword);
+            if !self.answer.record.warnings.contains(&warning) {
+                self.answer.record.warnings.push(warning);
+            }
+        }
+        Ok(Call { name: tool.name.clone(), server: tool.server.clone(), arguments })
+    }
+
+    /// The calls made since the user last spoke.
+    pub fn answered(&self) -> impl Iterator<Item = (usize, &Call)> {
+        let since_user = self.messages.iter().rev().take_while(|message| message.role != Role::User);
+        since_user
+            .flat_map(|message| &message.calls)
+            .filter_map(|call| Some((self.catalog().find(&call.name, None)?, call)))
+    }
+
+    fn is_answered(&self, call: &Call) -> bool {
+        let tool = self.catalog().find(&call.name, call.server.as_deref());
+        self.answered().any(|(made, earlier)| Some(made) == tool && earlier.arguments == call.arguments)
+    }
+}
+
+fn callable(catalog: &Catalog, tool: usize) -> Callable<'_> {
+    Callable { name: catalog.label(tool), schema: &catalog.tools()[tool].grammar_schema().schema }
+}
