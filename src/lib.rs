@@ -3,6 +3,7 @@
 //! The product is the `shortlist` binary: its commands, routes and JSON are the stable interface.
 //! `docs/architecture.md` follows one request through these modules.
 
+mod bench;
 mod board;
 mod catalog;
 mod chat;
