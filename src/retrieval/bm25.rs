@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::words::{terms, words};
+use super::words::{is_function_word, terms, words};
 
-const K1: f32 = 1.2;
-const B: f32 = 0.75;
+const K1: f32 = 2.0;
+const B: f32 = 0.9;
+/// Scores are scaled by the best one, but by no less than this many unique terms would earn. Otherwise one
+/// chance word in a paraphrase would count as a perfect match.
+const FULL_MATCH_TERMS: f32 = 4.0;
 
 pub(super) struct Bm25 {
     ids: HashMap<String, usize>,
@@ -52,10 +55,9 @@ impl Bm25 {
     /// Replaces each count with its share of the score.
     fn weigh(&mut self, lengths: &[f32]) {
         self.documents = lengths.len();
-        let total = lengths.len() as f32;
-        let mean_length = lengths.iter().sum::<f32>() / total;
+        let mean_length = lengths.iter().sum::<f32>() / lengths.len() as f32;
         for list in &mut self.postings {
-            let idf = (1.0 + (total - list.len() as f32 + 0.5) / (list.len() as f32 + 0.5)).ln();
+            let idf = idf(list.len(), lengths.len());
             for (document, count) in list.iter_mut() {
                 let damping = K1 * (1.0 - B + B * lengths[*document as usize] / mean_length);
                 *count = idf * *count * (K1 + 1.0) / (*count + damping);
@@ -64,16 +66,18 @@ impl Bm25 {
         }
     }
 
-    /// The score of every document. A term counts once, however often the query repeats it.
+    /// The score of every document, from 0 to 1. A term counts once, however often the query repeats it.
     pub fn scores(&self, query: &str) -> Vec<f32> {
-        let mut ids: Vec<usize> =
-            words(query).flat_map(terms).filter_map(|term| self.ids.get(&term).copied()).collect();
+        let terms = words(query).filter(|word| !is_function_word(word)).flat_map(terms);
+        let mut ids: Vec<usize> = terms.filter_map(|term| self.ids.get(&term).copied()).collect();
         ids.sort_unstable();
         ids.dedup();
         let mut scores = vec![0.0; self.documents];
         for &(document, weight) in ids.iter().flat_map(|&id| &self.postings[id]) {
             scores[document as usize] += weight;
         }
+        let full_match = scores.iter().copied().fold(FULL_MATCH_TERMS * idf(1, self.documents), f32::max);
+        scores.iter_mut().for_each(|score| *score /= full_match);
         scores
     }
 
@@ -81,4 +85,9 @@ impl Bm25 {
         let terms: usize = self.ids.keys().map(|term| term.len() + size_of::<(String, usize)>()).sum();
         terms + self.postings.iter().map(|list| size_of_val(list) + size_of_val(&list[..])).sum::<usize>()
     }
+}
+
+/// The weight of a term that `holders` of all the documents have.
+fn idf(holders: usize, documents: usize) -> f32 {
+    ((documents as f32 + 1.0) / (holders as f32 + 0.5)).ln()
 }

@@ -32,8 +32,9 @@ pub(super) fn fields(tool: &Tool) -> Vec<(&str, f32)> {
     let mut fields = vec![(tool.name.as_str(), 2.0), (head(&tool.description, MAX_DESCRIPTION_BYTES), 1.0)];
     fields.extend(tool.server.as_deref().map(|server| (server, 1.0)));
     fields.extend(tool.examples.iter().map(|example| (head(example, MAX_DESCRIPTION_BYTES), 1.0)));
-    parameters(&tool.schema, MAX_PARAMETER_DEPTH, &mut |_, text| {
-        fields.push((head(text, MAX_DESCRIPTION_BYTES), 1.0))
+    parameters(&tool.schema, MAX_PARAMETER_DEPTH, &mut |part, text| {
+        let weight = if matches!(part, Part::Choice) { 1.0 } else { 0.5 };
+        fields.push((head(text, MAX_DESCRIPTION_BYTES), weight));
     });
     fields
 }

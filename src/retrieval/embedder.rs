@@ -1,6 +1,6 @@
 //! Turns text into unit vectors. The cost of a text is bounded, whatever its length.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use tokenizers::{Tokenizer, TruncationParams};
 
@@ -16,6 +16,13 @@ const MAX_BYTES: usize = 16 * MAX_TOKENS;
 /// Tokens in one forward pass: enough to amortise reading the weights, few enough to stay in cache.
 const BATCH_TOKENS: usize = 256;
 
+/// Requests and descriptions with nothing in common, to find the cosine that means "unrelated".
+const UNRELATED_QUERIES: [&str; 3] = ["who wrote Hamlet?", "boil two eggs", "my knee hurts"];
+const UNRELATED_DOCUMENTS: [&str; 3] =
+    ["Lists the open invoices.", "Resizes an image.", "Restarts a router."];
+/// Below this, a model's cosines already start from about zero.
+const MIN_BASELINE: f32 = 0.15;
+
 /// A sentence embedding model with mean pooling.
 pub struct Embedder {
     name: String,
@@ -23,6 +30,8 @@ pub struct Embedder {
     query_prefix: String,
     document_prefix: String,
     dimensions: usize,
+    /// The cosine of unrelated texts: 0 for most models, and over 0.7 for the E5 family.
+    baseline: f32,
     tokenizer: Tokenizer,
     bert: Bert,
     /// One thread for requests. A short text is dozens of tiny operations, and sharing each between
@@ -47,7 +56,8 @@ impl Embedder {
         tokenizer.with_padding(None).with_truncation(Some(truncation)).map_err(anyhow::Error::from_boxed)?;
         // A text that spells `[SEP]` is only text.
         tokenizer.set_encode_special_tokens(true);
-        Ok(Self {
+        let mut embedder = Self {
+            baseline: 0.0,
             name: files.name.clone(),
             identity: Digest::of([&files.name, &files.revision, &files.query_prefix, &files.document_prefix]),
             query_prefix: files.query_prefix.clone(),
@@ -59,7 +69,25 @@ impl Embedder {
                 .num_threads(1)
                 .thread_name(|_| "embed".into())
                 .build()?,
-        })
+        };
+        embedder.baseline = embedder.measure_baseline()?;
+        Ok(embedder)
+    }
+
+    fn measure_baseline(&self) -> Result<f32> {
+        let queries = self.embed_queries(&UNRELATED_QUERIES)?;
+        let documents = self.embed_documents(&UNRELATED_DOCUMENTS)?;
+        let pairs = queries.iter().flat_map(|query| documents.iter().map(move |document| (query, document)));
+        let sum: f32 =
+            pairs.flat_map(|(query, document)| query.iter().zip(document).map(|(a, b)| a * b)).sum();
+        let mean = sum / (queries.len() * documents.len()) as f32;
+        ensure!(mean < 0.99, "it gives every text the same vector, so its files may be damaged");
+        Ok(if mean < MIN_BASELINE { 0.0 } else { mean })
+    }
+
+    /// A cosine on the scale that all models share: 0 for unrelated texts, 1 for the same text.
+    pub(super) fn relatedness(&self, cosine: f32) -> f32 {
+        (cosine - self.baseline) / (1.0 - self.baseline)
     }
 
     pub fn name(&self) -> &str {

@@ -7,6 +7,8 @@ use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::bm25::Bm25;
+use super::fusion::Scores;
+use super::pieces::Verbs;
 use super::vectors::{Matrix, Vector};
 use super::{Embedder, Persist, VectorCache, document};
 use crate::catalog::Catalog;
@@ -20,8 +22,9 @@ const QUIET_FOR: Duration = Duration::from_millis(500);
 
 pub struct Index {
     catalog: Arc<Catalog>,
-    pub(super) embedder: Arc<Embedder>,
-    pub(super) bm25: Bm25,
+    embedder: Arc<Embedder>,
+    bm25: Bm25,
+    pub(super) verbs: Verbs,
     /// A row for each tool, then one for each example.
     vectors: Matrix,
     /// The tool and position of each example.
@@ -43,7 +46,8 @@ impl Index {
             tools.flat_map(|(index, tool)| (0..tool.examples.len()).map(move |n| (index, n))).collect();
         let vectors = Matrix::zeros(catalog.len() + examples.len(), embedder.dimensions());
         let bm25 = Bm25::build(catalog.tools().iter().map(|tool| document::fields(tool)));
-        let mut index = Self { catalog, embedder, bm25, vectors, examples };
+        let verbs = Verbs::of(&catalog);
+        let mut index = Self { catalog, embedder, bm25, verbs, vectors, examples };
         let missing = index.read_cached(cache);
         index.embed(&missing, cache, persist, cancelled)?;
         Ok(index)
@@ -58,17 +62,31 @@ impl Index {
         self.vectors.bytes() + self.bm25.bytes() + size_of_val(&self.examples[..])
     }
 
-    /// The cosine between the descriptions of two tools.
+    /// How alike two tools are described: 1 for the same text, about 0 for unrelated ones.
     pub fn similarity(&self, a: usize, b: usize) -> f32 {
-        self.vectors.cosine(a, b)
+        self.embedder.relatedness(self.vectors.cosine(a, b))
+    }
+
+    /// How well each text matches each tool. The texts are embedded together.
+    pub(super) fn scores(&self, texts: &[&str]) -> Result<Vec<Scores>> {
+        let score = |(text, vector): (&&str, Vec<f32>)| Scores {
+            dense: self.dense_scores(&vector),
+            lexical: self.bm25.scores(text),
+        };
+        Ok(texts.iter().zip(self.embedder.embed_queries(texts)?).map(score).collect())
     }
 
     /// How near each tool is to a query: by its description, or by its nearest example.
-    pub(super) fn dense_scores(&self, query: &[f32]) -> Vec<f32> {
+    fn dense_scores(&self, query: &[f32]) -> Vec<f32> {
         let mut scores = self.vectors.scan(&Vector::quantise(query));
+        scores.iter_mut().for_each(|score| *score = self.embedder.relatedness(*score));
         let by_example = scores.split_off(self.catalog.len());
-        for (&(tool, _), score) in self.examples.iter().zip(by_example) {
-            scores[tool] = scores[tool].max(score);
+        let by_description = if by_example.is_empty() { Vec::new() } else { scores.clone() };
+        for (&(tool, _), nearness) in self.examples.iter().zip(by_example) {
+            // Any two requests are somewhat alike, so an example is trusted only as far as it is near.
+            // A plain maximum would draw requests away from the tools that have no examples.
+            let base = by_description[tool];
+            scores[tool] = scores[tool].max(base + (nearness - base) * nearness.max(0.0));
         }
         scores
     }

@@ -6,9 +6,12 @@
 mod bert;
 mod bm25;
 mod cache;
+mod clauses;
 mod document;
 mod embedder;
+mod fusion;
 mod index;
+mod pieces;
 mod query;
 mod rank;
 mod vectors;
@@ -16,8 +19,11 @@ mod words;
 
 pub use self::cache::{Persist, VectorCache};
 pub use self::embedder::Embedder;
+pub use self::fusion::Fusion;
 pub use self::index::Index;
-pub use self::rank::{Candidate, Clause, Fusion, RankOptions, Ranking};
+pub use self::rank::{Candidate, Clause, RankOptions, Ranking};
 
+#[cfg(test)]
+mod measurements;
 #[cfg(test)]
 mod tests;

@@ -1,46 +1,89 @@
 //! What to search for, taken from a conversation. Its size is bounded, whatever the conversation's.
 
-use super::words::{is_unspaced, words};
+use super::words::spoken;
+use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
 use crate::text::head;
 
-const MAX_TEXT_BYTES: usize = 1200;
-const MAX_CLAUSES: usize = 8;
+const MAX_REQUEST_BYTES: usize = 1200;
+/// Earlier turns are embedded with every request, and more of them measured no better.
+const CONTEXT_BYTES: usize = 400;
+const TURN_BYTES: usize = 200;
+const MAX_TURNS: usize = 8;
+const MAX_CALLS: usize = 16;
 
 pub(super) struct Query {
     /// The last thing that the user said.
     pub request: String,
-    /// The parts of the request, if it has several.
-    pub clauses: Vec<String>,
-    /// The turns before the request.
-    pub context: Option<String>,
+    /// The latest of the other turns, in order. System prompts and tool results are left out.
+    pub context: String,
+    /// The assistant had just asked the user something.
+    pub is_reply: bool,
+    /// Tools have run since the request.
+    pub has_results: bool,
+    /// The tools called since the request, in order.
+    pub called_since: Vec<usize>,
+    /// The tools of the last exchange before the request that called any, latest first.
+    pub called_before: Vec<usize>,
 }
 
 impl Query {
-    pub fn of(messages: &[Message]) -> Self {
-        let mut said = messages.iter().rev().filter(|message| message.role == Role::User);
-        let request =
-            said.next().or(messages.last()).map(|message| bounded(&message.content)).unwrap_or_default();
-        let context = said.next().map(|message| bounded(&message.content));
-        Self { clauses: clauses(&request), request, context }
+    pub fn of(messages: &[Message], catalog: &Catalog) -> Self {
+        let last_of = |role| messages.iter().rposition(|message| message.role == role);
+        let position = last_of(Role::User).or(last_of(Role::System)).unwrap_or(0);
+        let (before, rest) = messages.split_at(position);
+        let (request, since) =
+            rest.split_first().map_or(("", rest), |(first, since)| (&first.content, since));
+        let mut exchanges = before.rsplit(|message| message.role == Role::User).take(MAX_TURNS);
+        let mut called_before =
+            exchanges.find_map(|turns| Some(called(turns, catalog)).filter(|tools| !tools.is_empty()));
+        called_before.iter_mut().for_each(|tools| tools.reverse());
+        let asks =
+            |message: &Message| message.role == Role::Assistant && message.content.contains(['?', '？', '؟']);
+        Self {
+            request: bounded(request),
+            context: context(before, since),
+            is_reply: before.iter().rfind(|message| message.role != Role::System).is_some_and(asks),
+            has_results: since.iter().any(|message| message.role == Role::Tool),
+            called_since: called(since, catalog),
+            called_before: called_before.unwrap_or_default(),
+        }
     }
 }
 
 /// A long message has its request at one end or the other, around whatever was pasted.
 fn bounded(text: &str) -> String {
-    if text.len() <= MAX_TEXT_BYTES {
-        return text.trim().to_owned();
+    let text = text.trim();
+    if text.len() <= MAX_REQUEST_BYTES {
+        return text.to_owned();
     }
-    let tail = &text[text.ceil_char_boundary(text.len() - MAX_TEXT_BYTES / 2)..];
-    format!("{}\n{tail}", head(text, MAX_TEXT_BYTES / 2))
+    let tail = &text[text.ceil_char_boundary(text.len() - MAX_REQUEST_BYTES / 2)..];
+    format!("{}\n{tail}", head(text, MAX_REQUEST_BYTES / 2))
 }
 
-fn clauses(request: &str) -> Vec<String> {
-    let parts = [". ", "? ", "; ", " and ", " then "]
-        .iter()
-        .fold(vec![request], |parts, mark| parts.into_iter().flat_map(|part| part.split(mark)).collect());
-    let is_long = |part: &&str| words(part).count() >= 2 || part.contains(is_unspaced);
-    let parts: Vec<_> =
-        parts.into_iter().filter(is_long).take(MAX_CLAUSES).map(|part| part.trim().to_owned()).collect();
-    if parts.len() > 1 { parts } else { Vec::new() }
+fn context(before: &[Message], since: &[Message]) -> String {
+    // Calls made before the request say what "it" and "again" mean. Those made since are done with.
+    let turns =
+        before.iter().map(|turn| (turn, &turn.calls[..])).chain(since.iter().map(|turn| (turn, &[][..])));
+    let spoken_turns = turns.rev().filter(|(turn, _)| matches!(turn.role, Role::User | Role::Assistant));
+    let mut texts = Vec::new();
+    let (mut bytes, mut has_user) = (0, false);
+    for (turn, calls) in spoken_turns.take(MAX_TURNS) {
+        let names = calls.iter().take(MAX_CALLS).map(|call| spoken(head(&call.name, TURN_BYTES)) + ". ");
+        let text = names.collect::<String>() + head(turn.content.trim(), TURN_BYTES);
+        let text = head(&text, TURN_BYTES).trim();
+        bytes += text.len();
+        if bytes > CONTEXT_BYTES && has_user {
+            break;
+        }
+        has_user |= turn.role == Role::User;
+        texts.extend((!text.is_empty()).then(|| text.to_owned()));
+    }
+    texts.reverse();
+    texts.join(" ")
+}
+
+fn called(messages: &[Message], catalog: &Catalog) -> Vec<usize> {
+    let calls = messages.iter().flat_map(|message| &message.calls).take(MAX_CALLS);
+    calls.filter_map(|call| catalog.find(&call.name, call.server.as_deref())).collect()
 }

@@ -1,30 +1,30 @@
-//! Fuses the two retrievers over the parts of a query.
+//! Ranks tools for a conversation: by the request, by each of its pieces, and by the turns around it.
 
 use anyhow::Result;
 
 use super::Index;
+use super::clauses::requests;
+use super::fusion::{Fusion, Scores, best, blend, winner};
+use super::pieces::{pieces, standalone};
 use super::query::Query;
 use crate::chat::Message;
 
-/// Reciprocal rank fusion's constant (Cormack, Clarke and Büttcher, 2009).
-const RANK_OFFSET: f32 = 60.0;
-
-/// How the dense and lexical scores become one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fusion {
-    /// A weighted sum, with this weight (0 to 1) on the dense score.
-    Weighted(f32),
-    /// Reciprocal rank fusion.
-    Rank,
-    Dense,
-    Lexical,
-}
-
-impl Default for Fusion {
-    fn default() -> Self {
-        Self::Weighted(0.75)
-    }
-}
+/// How fast a piece's support falls behind its winner. Steeply, so that the winners of all pieces come
+/// before the near neighbours of any one.
+const PIECE_FALLOFF: f32 = 3.0;
+/// The context's weight beside the request's 1, for a request that matches no tool, and for one that does.
+const CONTEXT_WEIGHTS: (f32, f32) = (0.8, 0.1);
+/// The best scores of those two kinds of request.
+const REQUEST_SCORES: (f32, f32) = (0.1, 0.45);
+/// A reply to the assistant's question gives values, and the goal lies in the turns before it.
+const REPLY_WEIGHT: f32 = 0.6;
+/// Once a tool has used those values, the goal is all that remains.
+const SPENT_REPLY_WEIGHT: f32 = 1.5;
+/// Tools called lately stay among the candidates, right behind this many.
+const PLACES_BEFORE_CALLED: usize = 3;
+const MAX_CALLED_KEPT: usize = 3;
+/// Enough to settle an order, too little to look like a lead.
+const NUDGE: f32 = 1e-3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RankOptions {
@@ -43,10 +43,11 @@ impl Default for RankOptions {
 pub struct Candidate {
     /// A position in the catalog.
     pub tool: usize,
+    /// At most about 1. It also reflects earlier turns and the parts of the request.
     pub score: f32,
-    /// The cosine with the query.
+    /// The cosine with the request, scaled so that unrelated texts score 0 under any model.
     pub dense: f32,
-    /// BM25, from 0 to 1.
+    /// BM25 of the request, from 0 to 1.
     pub lexical: f32,
 }
 
@@ -54,6 +55,8 @@ pub struct Candidate {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Clause {
     pub text: String,
+    /// A call since the user's message has answered it.
+    pub is_served: bool,
     pub candidates: Vec<Candidate>,
 }
 
@@ -68,69 +71,124 @@ pub struct Ranking {
 impl Index {
     /// Ranks the catalog for the next step of a conversation.
     pub fn rank(&self, messages: &[Message], options: &RankOptions) -> Result<Ranking> {
-        let query = Query::of(messages);
-        let texts: Vec<&str> = [&query.request]
-            .into_iter()
-            .chain(&query.clauses)
-            .chain(&query.context)
-            .map(String::as_str)
-            .collect();
-        let vectors = self.embedder.embed_queries(&texts)?;
-        let mut lists =
-            texts.iter().zip(&vectors).map(|(text, vector)| self.score(text, vector, options.fusion));
-        let mut all = lists.next().unwrap_or_default();
-        let clauses = (query.clauses.iter().zip(lists.by_ref()))
-            .map(|(text, list)| Clause { text: text.clone(), candidates: best(list, options.k) })
-            .collect();
-        for (candidate, earlier) in all.iter_mut().zip(lists.next().unwrap_or_default()) {
-            candidate.score = 0.7 * candidate.score + 0.3 * earlier.score;
+        if self.catalog().is_empty() {
+            return Ok(Ranking::default());
         }
-        Ok(Ranking { candidates: best(all, options.k), clauses })
-    }
+        let query = Query::of(messages, self.catalog());
+        let pieces = pieces(&query.request, &self.verbs);
+        let mut texts = vec![query.request.as_str()];
+        texts.extend(pieces.iter().map(|piece| standalone(&query.request[piece.span.clone()])));
+        texts.extend((!query.context.is_empty()).then_some(query.context.as_str()));
+        let all = self.scores(&texts)?;
+        let (whole, by_piece) = (&all[0], &all[1..=pieces.len()]);
+        let ranker = Ranker { query: &query, context: all.get(1 + pieces.len()), options };
 
-    /// Every tool, in the catalog's order.
-    fn score(&self, text: &str, vector: &[f32], fusion: Fusion) -> Vec<Candidate> {
-        let dense = self.dense_scores(vector);
-        let mut lexical = self.bm25.scores(text);
-        let top = lexical.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-        lexical.iter_mut().for_each(|score| *score /= top);
-        let scores = fuse(&dense, &lexical, fusion).into_iter().enumerate();
+        // The thresholds that tell a request are on the default scale, whichever fusion orders the tools.
+        let usual: Vec<_> = by_piece.iter().map(|scores| scores.fused(Fusion::default())).collect();
+        let requests = requests(&pieces, &usual);
+        let served = served(
+            &query.called_since,
+            &requests.iter().map(|request| &usual[request.piece][..]).collect::<Vec<_>>(),
+        );
+        let mut clauses = Vec::new();
+        let mut clause_winners = Vec::new();
+        for (request, is_served) in requests.into_iter().zip(served) {
+            let own = &by_piece[request.piece];
+            let scores = ranker.in_context(own.fused(options.fusion), own);
+            clause_winners.push((winner(&scores).0, is_served));
+            let text = standalone(&query.request[request.span]).to_owned();
+            clauses.push(Clause { text, is_served, candidates: ranker.candidates(&scores, own) });
+        }
+        let mut scores = ranker.in_context(ranker.with_pieces(whole, by_piece), whole);
+        ranker.promote(&mut scores, &clause_winners);
+        Ok(Ranking { candidates: ranker.candidates(&scores, whole), clauses })
+    }
+}
+
+struct Ranker<'a> {
+    query: &'a Query,
+    context: Option<&'a Scores>,
+    options: &'a RankOptions,
+}
+
+impl Ranker<'_> {
+    /// Lifts the tools that one piece asks for. The whole request's winner stays first.
+    fn with_pieces(&self, whole: &Scores, pieces: &[Scores]) -> Vec<f32> {
+        let plain = whole.fused(self.options.fusion);
+        let mut scores = plain.clone();
+        for piece in pieces {
+            let piece = piece.fused(self.options.fusion);
+            let (_, top) = winner(&piece);
+            for ((score, plain), own) in scores.iter_mut().zip(&plain).zip(piece) {
+                *score = score.max(plain.midpoint(own - PIECE_FALLOFF * (top - own)));
+            }
+        }
+        lift(&mut scores, &[winner(&plain).0], 0);
         scores
-            .map(|(tool, score)| Candidate { tool, score, dense: dense[tool], lexical: lexical[tool] })
-            .collect()
+    }
+
+    /// The less a text says by itself, the more the turns around it count.
+    fn in_context(&self, scores: Vec<f32>, own: &Scores) -> Vec<f32> {
+        let Some(context) = self.context else { return scores };
+        let (_, top) = winner(&own.fused(Fusion::default()));
+        let clarity = ((top - REQUEST_SCORES.0) / (REQUEST_SCORES.1 - REQUEST_SCORES.0)).clamp(0.0, 1.0);
+        let least = match (self.query.is_reply, self.query.has_results) {
+            (true, true) => SPENT_REPLY_WEIGHT,
+            (true, false) => REPLY_WEIGHT,
+            (false, _) => 0.0,
+        };
+        let weight = least.max(CONTEXT_WEIGHTS.0 + clarity * (CONTEXT_WEIGHTS.1 - CONTEXT_WEIGHTS.0));
+        blend(&scores, &context.fused(self.options.fusion), 1.0 / (1.0 + weight))
+    }
+
+    /// Keeps the tools called lately in reach, and puts each clause's winner in front: the next one first.
+    fn promote(&self, scores: &mut [f32], clause_winners: &[(usize, bool)]) {
+        let called = self.query.called_since.iter().rev().chain(&self.query.called_before);
+        lift(scores, &called.copied().take(MAX_CALLED_KEPT).collect::<Vec<_>>(), PLACES_BEFORE_CALLED);
+        lift(scores, &clause_winners.iter().map(|&(tool, _)| tool).collect::<Vec<_>>(), 0);
+        if let Some(&(next, _)) = clause_winners.iter().find(|(_, is_served)| !is_served)
+            && !self.query.called_since.is_empty()
+        {
+            lift(scores, &[next], 0);
+        }
+    }
+
+    fn candidates(&self, scores: &[f32], own: &Scores) -> Vec<Candidate> {
+        let candidate = |tool| Candidate {
+            tool,
+            score: scores[tool],
+            dense: own.dense[tool],
+            lexical: own.lexical[tool],
+        };
+        best(scores, self.options.k).into_iter().map(candidate).collect()
     }
 }
 
-fn fuse(dense: &[f32], lexical: &[f32], fusion: Fusion) -> Vec<f32> {
-    let sum = |a: &[f32], b: &[f32], weight: f32| {
-        a.iter().zip(b).map(|(a, b)| weight * a + (1.0 - weight) * b).collect()
-    };
-    match fusion {
-        Fusion::Weighted(weight) => sum(dense, lexical, weight),
-        Fusion::Rank => sum(&reciprocal_ranks(dense), &reciprocal_ranks(lexical), 0.5),
-        Fusion::Dense => dense.to_vec(),
-        Fusion::Lexical => lexical.to_vec(),
+/// Raises each of `tools` until at most `behind` of the others are ahead of it.
+fn lift(scores: &mut [f32], tools: &[usize], behind: usize) {
+    if tools.is_empty() {
+        return;
+    }
+    let leaders = best(scores, behind + tools.len() + 1);
+    let Some(rival) = leaders.into_iter().filter(|tool| !tools.contains(tool)).nth(behind) else { return };
+    for &tool in tools {
+        if scores[tool] < scores[rival] || scores[tool] == scores[rival] && tool > rival {
+            scores[tool] = scores[rival] + NUDGE;
+        }
     }
 }
 
-/// Scaled so that first place is 1. A tool that did not match has no rank.
-fn reciprocal_ranks(scores: &[f32]) -> Vec<f32> {
-    let mut order: Vec<usize> = (0..scores.len()).filter(|&tool| scores[tool] != 0.0).collect();
-    order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    let mut ranks = vec![0.0; scores.len()];
-    for (rank, tool) in order.into_iter().enumerate() {
-        ranks[tool] = (RANK_OFFSET + 1.0) / (RANK_OFFSET + 1.0 + rank as f32);
+/// Which clauses have had their call. A call answers the open clause whose best tool it comes nearest to.
+fn served(called: &[usize], clauses: &[&[f32]]) -> Vec<bool> {
+    let mut served = vec![false; clauses.len()];
+    for (position, &tool) in called.iter().enumerate() {
+        let nearness: Vec<f32> = clauses.iter().map(|scores| scores[tool] - winner(scores).1).collect();
+        // The same tool again is a retry or a second value, not the answer to another clause.
+        if let Some(clause) = best(&nearness, clauses.len()).into_iter().find(|&clause| !served[clause])
+            && !called[..position].contains(&tool)
+        {
+            served[clause] = true;
+        }
     }
-    ranks
-}
-
-fn best(mut candidates: Vec<Candidate>, k: usize) -> Vec<Candidate> {
-    let order = |a: &Candidate, b: &Candidate| b.score.total_cmp(&a.score).then(a.tool.cmp(&b.tool));
-    if k < candidates.len() {
-        candidates.select_nth_unstable_by(k, order);
-        candidates.truncate(k);
-        candidates.shrink_to_fit();
-    }
-    candidates.sort_unstable_by(order);
-    candidates
+    served
 }

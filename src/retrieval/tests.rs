@@ -166,3 +166,64 @@ fn concurrent_writers_lose_nothing() {
     });
     assert!(is_cached(household(), &open()));
 }
+
+fn converse(index: &Index, messages: Value) -> Ranking {
+    index.rank(&crate::chat::parse_messages(&messages).unwrap(), &RankOptions::default()).unwrap()
+}
+
+/// A request, the call that answered it, and its result.
+fn exchange(request: &str, tool: &str) -> Vec<Value> {
+    vec![
+        json!({"role": "user", "content": request}),
+        json!({"role": "assistant", "tool_calls": [{"function": {"name": tool}}]}),
+        json!({"role": "tool", "content": "ok"}),
+    ]
+}
+
+#[test]
+fn several_requests_each_get_their_tool() {
+    let index = index(household());
+    let ranking = ask(&index, "Play a song by Simon and Garfunkel, then start a timer for the eggs");
+    let clauses = ranking.clauses.iter().map(|clause| (&*clause.text, names(&index, &clause.candidates)[0]));
+    assert_eq!(
+        clauses.collect::<Vec<_>>(),
+        [("Play a song by Simon and Garfunkel", "play_music"), ("start a timer for the eggs", "setTimer")]
+    );
+    let first_two = &names(&index, &ranking.candidates)[..2];
+    assert!(first_two.contains(&"play_music") && first_two.contains(&"setTimer"));
+    assert_eq!(ask(&index, "I love jazz. Play an album by Simon and Garfunkel, please").clauses, []);
+}
+
+#[test]
+fn after_a_result_the_next_request_comes_first() {
+    let index = index(household());
+    for (done, next) in [("play_music", "setTimer"), ("setTimer", "play_music")] {
+        let ranking = converse(&index, exchange("Play a song and start a timer", done).into());
+        assert_eq!(names(&index, &ranking.candidates)[..2], [next, done]);
+        assert_eq!(ranking.clauses[0].is_served, done == "play_music");
+    }
+}
+
+#[test]
+fn a_follow_up_keeps_the_topic_and_a_new_request_leaves_it() {
+    let index = index(household());
+    for (request, tool) in [("and in Oslo?", "get_weather"), ("mail Ann that I am late", "send_email")] {
+        let mut messages = exchange("Is it raining in Rome?", "get_weather");
+        messages.push(json!({"role": "user", "content": request}));
+        let ranking = converse(&index, messages.into());
+        let names = names(&index, &ranking.candidates);
+        assert!(names[0] == tool && names[..4].contains(&"get_weather"), "{request}: {names:?}");
+    }
+}
+
+#[test]
+fn a_reply_takes_its_goal_from_the_question() {
+    let index = index(household());
+    let messages = json!([
+        {"role": "system", "content": "You play music, songs and albums."},
+        {"role": "user", "content": "The pasta is in."},
+        {"role": "assistant", "content": "Shall I start a countdown?"},
+        {"role": "user", "content": "sure"},
+    ]);
+    assert_eq!(names(&index, &converse(&index, messages).candidates)[0], "setTimer");
+}

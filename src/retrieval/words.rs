@@ -7,6 +7,20 @@ use unicode_normalization::char::is_combining_mark;
 /// Longer runs are keys and encoded data, which match nothing.
 const MAX_WORD_BYTES: usize = 64;
 
+/// English words with no topic. `on` is absent on purpose, like `off`, `up` and `down`: they tell opposites apart.
+const FUNCTION_WORDS: &str = "a an the and or but if of to in at by for with from as is are was were be been \
+    am do does did have has had i me my we us our you your it its this that these those he she they them their \
+    his her can could would should will shall may might please what which who how there some any s t m d ll re ve";
+
+/// Whether `word` is in a list separated by spaces, in any case.
+pub(super) fn is_listed(word: &str, list: &str) -> bool {
+    list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
+}
+
+pub(super) fn is_function_word(word: &str) -> bool {
+    is_listed(word, FUNCTION_WORDS)
+}
+
 /// The words of `text`, split at punctuation, at camelCase humps, and between letters and digits.
 ///
 /// A run of a script without spaces is one word.

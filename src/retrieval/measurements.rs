@@ -1,0 +1,163 @@
+//! The measurements behind `docs/retrieval.md`. They print figures, so they run only when asked for.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::vectors::Vector;
+use super::*;
+use crate::catalog::Catalog;
+use crate::chat::{Message, Role, parse_messages};
+use crate::digest::Digest;
+
+const PLACES: [usize; 4] = [1, 3, 5, 10];
+
+fn embedder() -> Result<Arc<Embedder>> {
+    Ok(Arc::new(Embedder::load(&crate::models::embedder(env::var("EMBEDDER").ok().as_deref())?)?))
+}
+
+#[derive(Default)]
+struct Tally {
+    cases: usize,
+    within: [usize; PLACES.len()],
+    split: usize,
+    milliseconds: Vec<f64>,
+}
+
+/// `SUITES` lists suite folders, separated by colons.
+#[test]
+#[ignore = "prints a table"]
+fn accuracy() -> Result<()> {
+    let embedder = embedder()?;
+    let cache = VectorCache::open(&embedder);
+    println!("| Suite | Tag | Cases | First | Top 3 | Top 5 | Top 10 | Split | Median ms |");
+    for suite in env::split_paths(&env::var_os("SUITES").unwrap_or("examples/robot".into())) {
+        let catalog = Arc::new(Catalog::load(std::slice::from_ref(&suite))?);
+        let index = Index::build(catalog, embedder.clone(), &cache, Persist::Disk, &|| false)?;
+        for (tag, mut tally) in run_suite(&suite, &index)? {
+            let share = |count: usize| format!("{:.1}", 100.0 * count as f64 / tally.cases as f64);
+            let (within, split) = (tally.within.map(share).join(" | "), share(tally.split));
+            let (name, median) =
+                (suite.file_name().unwrap_or_default().display(), median(&mut tally.milliseconds));
+            println!("| {name} | {tag} | {} | {within} | {split} | {median:.1} |", tally.cases);
+        }
+    }
+    Ok(())
+}
+
+fn run_suite(suite: &Path, index: &Index) -> Result<BTreeMap<String, Tally>> {
+    let mut tallies = BTreeMap::<String, Tally>::new();
+    for line in crate::text::read_text(suite.join("cases.jsonl"), u64::MAX)?.lines() {
+        let case: Value = serde_json::from_str(line)?;
+        let started = Instant::now();
+        let ranking = index.rank(&parse_messages(&case["messages"])?, &RankOptions::default())?;
+        let milliseconds = started.elapsed().as_secs_f64() * 1e3;
+        let place_of = |call: &Value| {
+            let tools = ranking.candidates.iter().map(|candidate| &index.catalog().tools()[candidate.tool]);
+            let mut matches = tools.map(|tool| {
+                call["name"] == *tool.name
+                    && (call["server"].is_null() || call["server"] == json!(tool.server))
+            });
+            matches.position(|is_match| is_match).unwrap_or(usize::MAX)
+        };
+        let mut places: Vec<_> =
+            case["expect"].as_array().context("no `expect`")?.iter().map(place_of).collect();
+        places.sort_unstable();
+        places.dedup();
+        let Some(&last) = places.last() else { continue };
+        for tag in ["all"].into_iter().chain(case["tag"].as_str()) {
+            let tally = tallies.entry(tag.to_owned()).or_default();
+            tally.cases += 1;
+            tally.split += usize::from(!ranking.clauses.is_empty());
+            tally.milliseconds.push(milliseconds);
+            for (count, limit) in tally.within.iter_mut().zip(PLACES) {
+                // "First" asks a set of tools to fill the first places.
+                *count += usize::from(last < if limit == 1 { places.len() } else { limit });
+            }
+        }
+    }
+    Ok(tallies)
+}
+
+/// 50,000 generated tools with random vectors, and real queries.
+#[test]
+#[ignore = "prints timings"]
+fn scale() -> Result<()> {
+    let embedder = embedder()?;
+    let folder = tempfile::tempdir()?;
+    let paths = [synthetic_tools(folder.path(), &embedder)?];
+    let (started, before) = (Instant::now(), resident_mb()?);
+    let catalog = Arc::new(Catalog::load(&paths)?);
+    let (loaded, with_catalog) = (started.elapsed(), resident_mb()?);
+    let cache = VectorCache::open_in(folder.path(), &embedder);
+    let index = Index::build(catalog, embedder, &cache, Persist::Disk, &|| true)?;
+    println!("catalog: {loaded:.2?}, {} MB", with_catalog - before);
+    println!("with its index: {:.2?}, {} MB", started.elapsed(), resident_mb()? - before);
+    let mut milliseconds = Vec::new();
+    for line in include_str!("../../examples/robot/cases.jsonl").lines() {
+        let messages = parse_messages(&serde_json::from_str::<Value>(line)?["messages"])?;
+        let started = Instant::now();
+        index.rank(&messages, &RankOptions::default())?;
+        milliseconds.push(started.elapsed().as_secs_f64() * 1e3);
+    }
+    println!(
+        "ranking: {:.1} ms at the median, {} MB in all",
+        median(&mut milliseconds),
+        resident_mb()? - before
+    );
+    let started = Instant::now();
+    index.rank(
+        &[Message::new(Role::User, "Stop the arm, then read the log. ".repeat(100_000))],
+        &RankOptions::default(),
+    )?;
+    println!("a message of 3 MB: {:.0?}", started.elapsed());
+    Ok(())
+}
+
+/// Writes a catalog in the words of the example suite, and fills the cache for it one tool at a time.
+fn synthetic_tools(folder: &Path, embedder: &Embedder) -> Result<PathBuf> {
+    let vocabulary: Vec<&str> = words::words(include_str!("../../examples/robot/tools.json")).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let cache = VectorCache::open_in(folder, embedder);
+    let (mut text, mut entries) = (String::new(), Vec::new());
+    for number in 0..50_000 {
+        let mut phrase = |length, joint| {
+            (0..length).map(|_| vocabulary[random.usize(..vocabulary.len())]).collect::<Vec<_>>().join(joint)
+        };
+        let properties: Value = (0..2)
+            .map(|_| (phrase(2, "_"), json!({"type": "string", "description": phrase(10, " ")})))
+            .collect();
+        let required: Vec<_> =
+            properties.as_object().into_iter().flat_map(|map| map.keys()).take(1).collect();
+        let schema = json!({"type": "object", "properties": properties, "required": required});
+        let tool = json!({"name": format!("{}_{number}", phrase(2, "_")), "description": phrase(12, " "), "inputSchema": schema});
+        writeln!(text, "{tool}")?;
+        let vector: Vec<f32> = (0..embedder.dimensions()).map(|_| (random.f32() - 0.5) / 6.0).collect();
+        entries.push((
+            Digest::of(document::passages(&crate::catalog::Tool::from_value(&tool)?)),
+            Vector::quantise(&vector),
+        ));
+        if entries.len() == 1000 {
+            cache.put(std::mem::take(&mut entries), Persist::Disk);
+        }
+    }
+    let path = folder.join("tools.jsonl");
+    std::fs::write(&path, text)?;
+    Ok(path)
+}
+
+fn median(samples: &mut [f64]) -> f64 {
+    *samples.select_nth_unstable_by(samples.len() / 2, f64::total_cmp).1
+}
+
+fn resident_mb() -> Result<i64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<i64>()? * 1024 / 1_000_000)
+}
