@@ -15,6 +15,7 @@ use super::safetensors::Stored;
 pub struct Config {
     model_type: String,
     pub vocab_size: u32,
+    hidden_act: String,
     hidden_size: u32,
     intermediate_size: u32,
     shared_intermediate_size: Option<u32>,
@@ -52,6 +53,7 @@ impl Config {
         };
         let plain_rope = self.position_embedding_type.as_deref().is_none_or(|kind| kind == "rope");
         ensure!(plain_rope && self.rope_scaling.is_none(), "only plain rotary positions can be converted");
+        ensure!(self.hidden_act == "silu", "only the activation `silu` can be converted");
         let head = self.head_size()?;
         let counts = [
             ("vocab_size", self.vocab_size),
@@ -139,6 +141,29 @@ fn rotary_source(row: u64, head: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_would_convert_wrongly_is_refused() {
+        let llama = r#"{"model_type": "llama", "hidden_act": "silu", "vocab_size": 8, "hidden_size": 8,
+            "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
+            "max_position_embeddings": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e4, "rope_scaling": null}"#;
+        let config = |text: &str| serde_json::from_str::<Config>(text).unwrap();
+        assert!(config(llama).fields().is_ok());
+        for (from, to, expected) in [
+            ("llama", "gpt2", "not `gpt2`"),
+            ("silu", "gelu", "activation"),
+            ("null", r#"{"factor": 8}"#, "rotary"),
+            (r#"heads": 2"#, r#"heads": 0"#, "attention head"),
+        ] {
+            let error = config(&llama.replace(from, to)).fields().err().unwrap().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+        let stored =
+            serde_json::from_str(r#"{"dtype": "F16", "shape": [8], "data_offsets": [0, 16]}"#).unwrap();
+        for name in ["model.layers.0.self_attn.q_proj.bias", "model.layers.0.mamba.in_proj.weight"] {
+            assert!(config(llama).plan(name, &stored).err().unwrap().to_string().contains(name));
+        }
+    }
 
     #[test]
     fn the_halves_of_each_head_are_interleaved() {
