@@ -28,7 +28,8 @@ const BUILT_IN: &[&str] = &[
     include_str!("../../models/paraphrase-multilingual-MiniLM-L12-v2.toml"),
     include_str!("../../models/e5-small-v2.toml"),
 ];
-const BUILT_IN_MATRICES: &[(&str, &[u8])] = &[];
+const BUILT_IN_MATRICES: &[(&str, &[u8])] =
+    &[("granite-4.0-350m.imatrix.gguf", include_bytes!("../../models/granite-4.0-350m.imatrix.gguf"))];
 
 /// Where a model comes from and how to use it. Exactly one of `llm` and `embedder` is set.
 #[derive(Clone, Debug, Deserialize)]

@@ -89,3 +89,20 @@ fn mean_squares(file: &[u8]) -> Result<Vec<(CString, Vec<f32>)>> {
     }
     Ok(entries)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::models::manifests;
+
+    #[test]
+    fn the_default_matrix_weighs_every_input_of_every_block() {
+        let entries = mean_squares(manifests()[0].recipe().unwrap().importance.as_ref().unwrap()).unwrap();
+        assert_eq!(entries.len(), 28 * 7);
+        for (name, means) in entries {
+            let inputs = if name.to_str().unwrap().contains("ffn_down") { 2048 } else { 1024 };
+            assert_eq!(means.len(), inputs, "{name:?}");
+            assert!(means.iter().all(|mean| mean.is_finite() && *mean >= 0.0), "{name:?}");
+        }
+    }
+}
