@@ -213,6 +213,7 @@ impl Config {
             kv_type: self.kv_type.unwrap_or_default(),
             prefix_cache_bytes: self.prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE).as_u64() as usize,
             prefix_disk_bytes: self.prefix_disk.unwrap_or(DEFAULT_PREFIX_DISK).as_u64(),
+            prefix_folder: paths::cache_dir().join("prefixes"),
         }
     }
 

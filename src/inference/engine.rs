@@ -1,5 +1,6 @@
 //! Owns a model's weights, contexts and caches, and runs jobs on them one at a time.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,7 +17,6 @@ use super::prefix_disk::PrefixDisk;
 use super::{Device, Error, Prompt, Prompter, Run, device};
 use crate::digest::Digest;
 use crate::models::Llm;
-use crate::paths;
 
 /// A context is first made this much larger than its prompt, and grows in steps of this size.
 const GROWTH_TOKENS: usize = 1024;
@@ -44,6 +44,7 @@ pub struct EngineSettings {
     /// For each lane that is used.
     pub prefix_cache_bytes: usize,
     pub prefix_disk_bytes: u64,
+    pub prefix_folder: PathBuf,
 }
 
 impl EngineSettings {
@@ -121,8 +122,7 @@ impl Engine {
         let prompter = Arc::new(Prompter::of_model(model.clone())?);
         let identity = state_identity(llm, settings)?;
         let lane = |max_tokens| {
-            let folder = paths::cache_dir().join("prefixes");
-            let disk = PrefixDisk::new(folder, identity, settings.prefix_disk_bytes);
+            let disk = PrefixDisk::new(settings.prefix_folder.clone(), identity, settings.prefix_disk_bytes);
             LaneState::new(&model, settings, max_tokens, (settings.prefix_disk_bytes > 0).then_some(disk))
         };
         Ok(Self {
