@@ -10,9 +10,10 @@ use serde::Deserialize;
 
 use crate::board::{self, Root};
 use crate::catalog::Catalog;
-use crate::inference::{Device, DeviceChoice, EngineSettings, KvType};
-use crate::measure::Meter;
+use crate::inference::{Device, DeviceChoice, KvType};
+use crate::measure::{self, Meter};
 use crate::models::{self, Llm};
+use crate::plan::{self, Budget, Cpus, Plan, Shape, Wishes};
 use crate::retrieval::Fusion;
 use crate::router::{Indexer, Options, Router, Strategy};
 use crate::{paths, text};
@@ -20,15 +21,14 @@ use crate::{paths, text};
 /// The version of the config file's format.
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const DEFAULT_CONTEXT_TOKENS: usize = 8192;
-const DEFAULT_FULL_CONTEXT_TOKENS: usize = 32_768;
-const DEFAULT_PREFIX_CACHE: ByteSize = ByteSize::mib(192);
 const DEFAULT_PREFIX_DISK: ByteSize = ByteSize::gib(1);
 /// Decoding is bound by memory, so more threads than this only spin.
 const MAX_DEFAULT_THREADS: usize = 8;
 const MAX_THREADS: usize = 512;
 /// What a board sold with 8 GB reports as its total is a little over this.
 const LARGE_BOARD_BYTES: u64 = 6_500 << 20;
+const UNUSED_GPU: &str = "this binary was built without CUDA, so the Jetson's GPU stays idle; install the CUDA \
+    package for your JetPack or build with scripts/run, or set --device cpu if that is what you want";
 
 /// A usage error that only shows once flags and config are put together. The exit code is 2.
 #[derive(Debug, thiserror::Error)]
@@ -70,18 +70,30 @@ pub struct Config {
     /// CPU threads for the model [default: one for each core, up to 8]
     #[arg(long, global = true, value_name = "N", env = "SHORTLIST_THREADS")]
     pub threads: Option<NonZeroUsize>,
-    /// The most tokens in a prompt and its reply [default: 8192, and 32768 for the full list]
+    /// The most tokens in a prompt and its reply [default: what fits, up to 8192, and 32768 for the full list]
     #[arg(long, global = true, value_name = "TOKENS", env = "SHORTLIST_CTX")]
     pub ctx: Option<NonZeroUsize>,
-    /// The precision of the attention cache [default: f16]
+    /// The precision of the attention cache [default: f16, or q8 if memory is short]
     #[arg(long, global = true, env = "SHORTLIST_KV_TYPE")]
     pub kv_type: Option<KvType>,
-    /// Memory for cached prefixes, such as 256MB; 0 turns the cache off [default: 192MiB]
+    /// Memory for cached prefixes, such as 256MB; 0 turns the cache off [default: what fits, up to 192MiB]
     #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_PREFIX_CACHE")]
     pub prefix_cache: Option<ByteSize>,
     /// Disk for the prefixes of catalog files; 0 keeps none [default: 1GiB]
     #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_PREFIX_DISK")]
     pub prefix_disk: Option<ByteSize>,
+    /// The memory to plan for, such as 2GB [default: what is available at the start]
+    #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_MEMORY")]
+    pub memory: Option<ByteSize>,
+    /// Memory to leave for programs that start later [default: 0]
+    #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_RESERVE")]
+    pub reserve: Option<ByteSize>,
+    /// The cores to run on, such as 2-5 [default: all]
+    #[arg(long, global = true, value_name = "LIST", env = "SHORTLIST_CPUS")]
+    pub cpus: Option<Cpus>,
+    /// Niceness, from -20 (first) to 19 (last)
+    #[arg(long, global = true, value_name = "N", allow_negative_numbers = true, env = "SHORTLIST_NICE")]
+    pub nice: Option<i32>,
     /// Read /sys, /proc, /etc and /var under this folder, and mark figures as simulated
     #[arg(long, global = true, value_name = "DIR", env = "SHORTLIST_SYSFS_ROOT")]
     pub sysfs_root: Option<PathBuf>,
@@ -139,6 +151,10 @@ impl Config {
             kv_type: self.kv_type.or(file.kv_type),
             prefix_cache: self.prefix_cache.or(file.prefix_cache),
             prefix_disk: self.prefix_disk.or(file.prefix_disk),
+            memory: self.memory.or(file.memory),
+            reserve: self.reserve.or(file.reserve),
+            cpus: self.cpus.or(file.cpus),
+            nice: self.nice.or(file.nice),
             sysfs_root: self.sysfs_root.or(file.sysfs_root),
             ..file
         }
@@ -153,6 +169,7 @@ impl Config {
             self.threads.is_none_or(|n| n.get() <= MAX_THREADS),
             "--threads must be at most {MAX_THREADS}"
         );
+        ensure!(self.nice.is_none_or(|nice| (-20..=19).contains(&nice)), "--nice must be from -20 to 19");
         if let Some(root) = self.sysfs_root.as_ref().filter(|root| !root.is_dir()) {
             bail!("--sysfs-root {} is not a folder", root.display());
         }
@@ -189,9 +206,13 @@ impl Config {
         Device::select(self.device.unwrap_or_default())
     }
 
-    /// Whether the hardware calls for the larger default model. Free memory plays no part.
+    /// Whether the hardware calls for the larger default model. Free memory plays no part, and on a
+    /// Jetson nor does whether CUDA came up this time.
     pub fn is_accelerated(&self, device: &Device) -> bool {
-        *device != Device::Cpu && board::memory(&self.root()).total_bytes >= LARGE_BOARD_BYTES
+        let root = self.root();
+        let on_jetson =
+            cfg!(feature = "cuda") && self.device != Some(DeviceChoice::Cpu) && board::is_jetson(&root);
+        (*device != Device::Cpu || on_jetson) && board::memory(&root).total_bytes >= LARGE_BOARD_BYTES
     }
 
     pub fn model_name(&self) -> Result<Option<&str>> {
@@ -203,25 +224,64 @@ impl Config {
         models::llm(self.model_name()?, self.is_accelerated(device))
     }
 
-    pub fn engine_settings(&self, device: Device) -> EngineSettings {
-        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        EngineSettings {
-            device,
-            threads: self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), NonZeroUsize::get),
-            context_tokens: self.ctx.map_or(DEFAULT_CONTEXT_TOKENS, NonZeroUsize::get),
-            full_context_tokens: self.ctx.map_or(DEFAULT_FULL_CONTEXT_TOKENS, NonZeroUsize::get),
-            kv_type: self.kv_type.unwrap_or_default(),
-            prefix_cache_bytes: self.prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE).as_u64() as usize,
-            prefix_disk_bytes: self.prefix_disk.unwrap_or(DEFAULT_PREFIX_DISK).as_u64(),
-            prefix_folder: paths::cache_dir().join("prefixes"),
+    /// Applies `--cpus` and `--nice`. Only threads that start afterwards follow them.
+    pub fn schedule(&self) -> Result<()> {
+        if let Some(cpus) = &self.cpus {
+            let unusable = cpus.confine()?;
+            if !unusable.is_empty() {
+                eprintln!("warning: --cpus: the cores {unusable:?} are offline or not allowed");
+            }
         }
+        self.nice.map_or(Ok(()), plan::set_niceness)
     }
 
-    /// Loads the model, after warning of a build that would run it needlessly slowly.
-    pub fn router(&self, meter: Meter) -> Result<Router> {
+    /// Fits `llm` into the memory that there is now, or refuses it. Reads only the file's header.
+    pub fn plan(&self, llm: &Llm, device: Device) -> Result<Plan> {
+        let root = self.root();
+        let held = measure::held_memory_bytes().filter(|_| !root.is_simulated()).unwrap_or(0);
+        let bytes = |size: Option<ByteSize>| size.map(|size| size.as_u64());
+        let reserve = bytes(self.reserve).unwrap_or(0);
+        let budget = Budget::new(&board::memory(&root), held, bytes(self.memory), reserve);
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let wishes = Wishes {
+            device,
+            threads: self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), NonZeroUsize::get),
+            context_tokens: self.ctx.map(NonZeroUsize::get),
+            kv_type: self.kv_type,
+            prefix_cache_bytes: bytes(self.prefix_cache),
+            prefix_disk_bytes: self.prefix_disk.unwrap_or(DEFAULT_PREFIX_DISK).as_u64(),
+            embedder_bytes: models::embedder_bytes(self.embedder.as_deref())?,
+            full_list_first: self.strategy == Some(Strategy::Full),
+        };
+        Ok(Plan::new(&llm.name, &Shape::read(&llm.path)?, &wishes, budget)?)
+    }
+
+    /// What makes this binary needlessly slow or unreliable here. Each is a cause, a semicolon, and a cure.
+    pub fn machine_warnings(&self) -> Vec<String> {
+        let root = self.root();
+        let wants_gpu = self.device != Some(DeviceChoice::Cpu);
+        let unused_gpu = wants_gpu && !cfg!(feature = "cuda") && board::is_jetson(&root);
+        let release = board::release(&root).and_then(board::Release::warning);
+        let others = [unused_gpu.then_some(UNUSED_GPU), release].into_iter().flatten().map(String::from);
+        board::kernels().warning().into_iter().chain(others).collect()
+    }
+
+    /// The model, pulled if it is missing, and its plan. Warnings about the machine go to stderr.
+    pub fn planned_llm(&self) -> Result<(Llm, Plan)> {
         let device = self.select_device()?;
-        board::kernels().warning().iter().for_each(|warning| eprintln!("warning: {warning}"));
-        Router::load(&self.llm(&device)?, &self.engine_settings(device), meter)
+        self.machine_warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        let llm = self.llm(&device)?;
+        let plan = self.plan(&llm, device)?;
+        Ok((llm, plan))
+    }
+
+    /// Loads the model. Its plan is printed only if memory is short.
+    pub fn router(&self, meter: Meter) -> Result<Router> {
+        let (llm, plan) = self.planned_llm()?;
+        if plan.reduced {
+            eprintln!("memory plan: {plan}");
+        }
+        Router::load(&llm, &plan.engine_settings(), meter)
     }
 }
 

@@ -14,6 +14,7 @@ mod inference;
 mod measure;
 mod models;
 mod paths;
+mod plan;
 mod retrieval;
 mod router;
 mod text;

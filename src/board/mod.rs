@@ -1,9 +1,11 @@
 //! Facts about the machine: which board it is, how it is set up, and what it has free.
 //!
 //! Every file is read under a [`Root`], so a folder can stand in for a board. A fact that cannot be
-//! read is absent, never guessed, and nothing here fails or writes.
+//! read is absent, never guessed, and nothing here writes. Only a CPU that cannot run this binary
+//! is a failure.
 
 mod cpu;
+mod instructions;
 mod jetson;
 mod memory;
 mod root;

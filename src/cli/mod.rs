@@ -1,7 +1,9 @@
 //! The command line. Results go to stdout; progress and warnings go to stderr.
 
 mod ask;
+mod doctor;
 mod input;
+mod manual;
 mod models;
 mod search;
 mod table;
@@ -36,6 +38,12 @@ enum Command {
     /// Fetch and locate models
     #[command(subcommand)]
     Models(models::ModelsCommand),
+    /// Describe this machine and the memory plan, and list each problem with its cure
+    Doctor(doctor::Doctor),
+    /// Print the manual page
+    Man(manual::Man),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
 }
 
 /// Runs the command that the process's arguments name.
@@ -54,9 +62,13 @@ pub fn run() -> ExitCode {
 impl Cli {
     fn run(self) -> Result<()> {
         let config = self.config.resolve()?;
+        config.schedule()?;
         match self.command {
             Command::Ask(ask) => ask.run(&config),
             Command::Search(search) => search.run(&config),
+            Command::Doctor(doctor) => doctor.run(&config),
+            Command::Man(man) => man.run(),
+            Command::Completions(completions) => completions.run(),
             Command::Models(models) => {
                 let accelerated = config.is_accelerated(&config.select_device()?);
                 models.run(config.model_name()?, config.embedder.as_deref(), accelerated)

@@ -41,16 +41,16 @@ pub struct EngineSettings {
     /// The same for [`Lane::Full`].
     pub full_context_tokens: usize,
     pub kv_type: KvType,
-    /// For each lane that is used.
     pub prefix_cache_bytes: usize,
+    /// The same for [`Lane::Full`].
+    pub full_prefix_cache_bytes: usize,
     pub prefix_disk_bytes: u64,
     pub prefix_folder: PathBuf,
 }
 
 impl EngineSettings {
-    /// It halves a CPU's speed on long prompts, but quantised values need it.
     pub(super) fn flash_attention(&self) -> bool {
-        self.device != Device::Cpu || self.kv_type != KvType::F16
+        self.device.uses_flash_attention(self.kv_type)
     }
 }
 
@@ -75,6 +75,7 @@ impl LaneState {
         model: &Arc<LlamaModel>,
         settings: &EngineSettings,
         max_tokens: usize,
+        cache_bytes: usize,
         disk: Option<PrefixDisk>,
     ) -> Self {
         Self {
@@ -82,7 +83,7 @@ impl LaneState {
             settings: settings.clone(),
             max_tokens: max_tokens.min(model.n_ctx_train() as usize),
             context: None,
-            cache: PrefixCache::new(is_rewindable(model), settings.prefix_cache_bytes, disk),
+            cache: PrefixCache::new(is_rewindable(model), cache_bytes, disk),
         }
     }
 
@@ -121,14 +122,23 @@ impl Engine {
         let model = device::load_weights(&llm.path, &settings.device)?;
         let prompter = Arc::new(Prompter::of_model(model.clone())?);
         let identity = state_identity(llm, settings)?;
-        let lane = |max_tokens| {
+        let lane = |max_tokens, cache_bytes| {
             let disk = PrefixDisk::new(settings.prefix_folder.clone(), identity, settings.prefix_disk_bytes);
-            LaneState::new(&model, settings, max_tokens, (settings.prefix_disk_bytes > 0).then_some(disk))
+            LaneState::new(
+                &model,
+                settings,
+                max_tokens,
+                cache_bytes,
+                (settings.prefix_disk_bytes > 0).then_some(disk),
+            )
         };
         Ok(Self {
             grammars: Grammars::new(prompter.vocab.clone(), prompter.syntax)?,
             text_tokens: text_tokens(&prompter.vocab),
-            lanes: [lane(settings.context_tokens), lane(settings.full_context_tokens)],
+            lanes: [
+                lane(settings.context_tokens, settings.prefix_cache_bytes),
+                lane(settings.full_context_tokens, settings.full_prefix_cache_bytes),
+            ],
             prompter,
         })
     }

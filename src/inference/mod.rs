@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+pub use context::{BATCH_TOKENS, MAX_OUTPUTS};
 pub use decode::{Calling, Job, Output};
 pub use device::{Device, DeviceChoice};
 pub use engine::{Engine, EngineSettings, KvType, Lane};

@@ -17,6 +17,6 @@ mod trace;
 pub use conditions::{Conditions, LLAMA_CPP_CRATE_VERSION, Setup};
 pub use energy::{Doubt, Energy, Scope};
 pub use meter::{Meter, Reading, Span};
-pub use process::{cpu_time, millis, peak_memory_bytes};
+pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes};
 pub use record::{Finish, Latency, Prefix, Record};
 pub use sensor::{Description, Problem, Rail};

@@ -16,9 +16,18 @@ pub fn cpu_time() -> Duration {
 /// The most memory that was ever resident at once. GPU buffers are not in it.
 pub fn peak_memory_bytes() -> Option<u64> {
     // Unlike `getrusage`, this does not inherit the peak of the process that started us.
+    status_bytes("VmHWM:")
+}
+
+/// The memory that is resident now and that no file backs.
+pub fn held_memory_bytes() -> Option<u64> {
+    status_bytes("RssAnon:")
+}
+
+fn status_bytes(key: &str) -> Option<u64> {
     let status = read_text(Path::new("/proc/self/status")).ok()?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(peak.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+    let value = status.lines().find_map(|line| line.strip_prefix(key))?;
+    Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
 /// Milliseconds, rounded to the microsecond.

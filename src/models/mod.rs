@@ -100,6 +100,11 @@ pub fn pulled_embedder(spec: Option<&str>) -> Result<Option<EmbedderFiles>> {
     Ok(manifest.is_pulled().then_some(files))
 }
 
+/// The memory that the embedder of a name, a manifest file or the default takes. It need not be pulled.
+pub fn embedder_bytes(spec: Option<&str>) -> Result<u64> {
+    Ok(locate_embedder(spec)?.1.memory_mb.saturating_mul(1_000_000))
+}
+
 /// Whether `spec` is the name or manifest file of an embedder.
 pub fn is_embedder(spec: &str) -> bool {
     matches!(Manifest::find(spec), Ok(Some(manifest)) if manifest.embedder.is_some())

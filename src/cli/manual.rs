@@ -1,0 +1,42 @@
+//! `shortlist man` and `shortlist completions`, both made from the definition of the command line.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+
+use super::Cli;
+
+#[derive(clap::Args)]
+pub struct Man {
+    /// Write a page for every command into this folder, instead of printing the main page
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+impl Man {
+    pub fn run(self) -> Result<()> {
+        let Some(folder) = self.out else {
+            return Ok(clap_mangen::Man::new(Cli::command()).render(&mut io::stdout())?);
+        };
+        std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+            .with_context(|| format!("cannot write to {}", folder.display()))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Completions {
+    /// The shell that will read the script
+    shell: clap_complete::Shell,
+}
+
+impl Completions {
+    pub fn run(self) -> Result<()> {
+        // The generator panics if a write fails.
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut Cli::command(), "shortlist", &mut script);
+        Ok(io::stdout().write_all(&script)?)
+    }
+}
