@@ -10,13 +10,13 @@ use serde::Deserialize;
 
 use crate::board::{self, Root};
 use crate::catalog::Catalog;
-use crate::inference::{Device, DeviceChoice, KvType};
+use crate::inference::{Device, DeviceChoice, KvType, Prompter};
 use crate::measure::{self, Meter};
 use crate::models::{self, Llm};
 use crate::plan::{self, Budget, Cpus, Plan, Shape, Wishes};
 use crate::retrieval::Fusion;
-use crate::router::{Indexer, Options, Router, Strategy};
-use crate::{paths, text};
+use crate::router::{Indexer, Options, Planner, Router, Strategy};
+use crate::{mcp, paths, text, upstream};
 
 /// The version of the config file's format.
 const VERSION: i64 = 1;
@@ -101,6 +101,10 @@ pub struct Config {
     #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_CONFIG")]
     #[serde(skip)]
     pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub mcp: mcp::Settings,
+    #[command(flatten)]
+    pub upstream: upstream::Settings,
     #[arg(skip)]
     version: Option<i64>,
 }
@@ -129,6 +133,12 @@ impl Config {
         let mut config: Self = toml::from_str(&source).with_context(named)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         config.tools.iter_mut().chain(&mut config.sysfs_root).for_each(|path| *path = folder.join(&path));
+        config
+            .mcp
+            .files
+            .iter_mut()
+            .chain(&mut config.upstream.key_file)
+            .for_each(|path| *path = folder.join(&path));
         for model in config.model.iter_mut().filter(|model| folder.join(model).is_file()) {
             *model = folder.join(&model).to_string_lossy().into();
         }
@@ -156,11 +166,15 @@ impl Config {
             cpus: self.cpus.or(file.cpus),
             nice: self.nice.or(file.nice),
             sysfs_root: self.sysfs_root.or(file.sysfs_root),
+            mcp: self.mcp.over(file.mcp),
+            upstream: self.upstream.over(file.upstream),
             ..file
         }
     }
 
     fn check(&self) -> Result<()> {
+        self.mcp.check()?;
+        self.upstream.base()?;
         ensure!(
             self.dense_weight.is_none_or(|w| (0.0..=1.0).contains(&w)),
             "--dense-weight must be from 0 to 1"
@@ -222,6 +236,12 @@ impl Config {
     /// The language model, pulled if it is missing.
     pub fn llm(&self, device: &Device) -> Result<Llm> {
         models::llm(self.model_name()?, self.is_accelerated(device))
+    }
+
+    /// Reads the model's vocabulary, but not its weights.
+    pub fn planner(&self) -> Result<Arc<Planner>> {
+        let llm = self.llm(&self.select_device()?)?;
+        Ok(Arc::new(Planner::new(Arc::new(Prompter::load(&llm)?), llm.budget)))
     }
 
     /// Applies `--cpus` and `--nice`. Only threads that start afterwards follow them.

@@ -10,7 +10,9 @@ mod chat;
 mod cli;
 mod config;
 mod digest;
+mod http;
 mod inference;
+mod mcp;
 mod measure;
 mod models;
 mod paths;
@@ -18,5 +20,6 @@ mod plan;
 mod retrieval;
 mod router;
 mod text;
+mod upstream;
 
 pub use cli::run;

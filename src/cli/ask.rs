@@ -4,11 +4,13 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 
+use super::answerer::{Answerer, shown};
 use super::input::{Report, error_json, for_each_request, printable};
 use super::table::table;
-use crate::config::Config;
-use crate::measure::{Finish, Meter, Prefix, Record};
-use crate::router::{Answer, Control, Options, Request, Router, Strategy, Toolbox};
+use crate::config::{Config, Usage};
+use crate::mcp::Executed;
+use crate::measure::{Finish, Outcome, Prefix, Record};
+use crate::router::{Answer, Options, Request, Strategy};
 
 #[derive(clap::Args)]
 pub struct Ask {
@@ -29,43 +31,59 @@ impl Ask {
     pub fn run(self, config: &Config) -> Result<()> {
         // A comparison is fair only if neither side finds the request's own words cached.
         let options = Options { max_tokens: self.max_tokens.get(), fresh: self.compare, ..config.options()? };
-        let meter = Meter::start(&config.root());
-        let loading = meter.begin();
-        let toolbox = super::toolbox(config)?;
-        let mut router = config.router(meter.clone())?;
-        router.planner().catalog_tokens(&toolbox)?;
-        drop(loading);
-        meter.wait_for_idle();
+        let runs_twice = self.compare && config.mcp.executes();
+        ensure!(!runs_twice, Usage("--compare with --execute would run each call twice".into()));
+        let mut answerer = Answerer::load(config)?;
+        answerer.meter.wait_for_idle();
         for_each_request(self.request.clone(), self.json, |messages| {
             let request = Request { messages, options: options.clone() };
             if self.compare {
-                return compare(&mut router, &toolbox, request);
+                return compare(&mut answerer, request);
             }
-            let answer = answer(&mut router, &toolbox, &request)?;
+            let (answer, executed) = answer(&mut answerer, &request)?;
             if !self.json {
+                executed
+                    .iter()
+                    .flatten()
+                    .for_each(|executed| eprintln!("{}", printable(&progress(executed))));
                 eprintln!("{}", summary(&answer.record));
             }
-            Ok(Report { json: serde_json::to_value(&answer)?, text: reply(&answer) })
+            let mut json = serde_json::to_value(&answer)?;
+            if let Some(executed) = executed {
+                json["executed"] = serde_json::to_value(executed)?;
+            }
+            Ok(Report { json, text: reply(&answer) })
         })
     }
 }
 
-fn answer(router: &mut Router, toolbox: &Toolbox, request: &Request) -> Result<Answer> {
-    let answer = router.answer(toolbox, request, Control::default())?;
+fn answer(answerer: &mut Answerer, request: &Request) -> Result<(Answer, Option<Vec<Executed>>)> {
+    let (answer, executed) = answerer.answer(request)?;
     let tokens = answer.record.completion_tokens;
     ensure!(
-        answer.record.finish != Finish::Length || !answer.text.is_empty(),
+        answer.record.finish != Finish::Length
+            || !answer.text.is_empty()
+            || executed.iter().flatten().count() > 0,
         "the model's call was cut off after {tokens} tokens; --max-tokens and --ctx set the limit"
     );
     answer.record.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
-    Ok(answer)
+    Ok((answer, executed))
 }
 
-fn compare(router: &mut Router, toolbox: &Toolbox, mut request: Request) -> Result<Report> {
+fn progress(executed: &Executed) -> String {
+    let outcome = if executed.outcome == Outcome::Ok {
+        "done"
+    } else {
+        executed.result.lines().next().unwrap_or_default()
+    };
+    format!("{} -> {outcome}", shown(&executed.call))
+}
+
+fn compare(answerer: &mut Answerer, mut request: Request) -> Result<Report> {
     // Each side waits for the sensor, so that neither is charged for the other.
     let mut settled = |request: &Request| {
-        router.meter().wait_for_idle();
-        answer(router, toolbox, request).map(|mut answer| {
+        answerer.meter.wait_for_idle();
+        answer(answerer, request).map(|(mut answer, _)| {
             answer.settle();
             answer
         })
@@ -88,10 +106,7 @@ fn compare(router: &mut Router, toolbox: &Toolbox, mut request: Request) -> Resu
 }
 
 fn reply(answer: &Answer) -> String {
-    let calls = answer.calls.iter().map(|call| match &call.server {
-        Some(server) => format!("{server}: {}({})", call.name, call.arguments),
-        None => format!("{}({})", call.name, call.arguments),
-    });
+    let calls = answer.calls.iter().map(shown);
     let cut_off = (answer.record.finish == Finish::Length).then(|| "[cut off]".to_owned());
     let text = Some(answer.text.trim_end().to_owned()).filter(|text| !text.is_empty());
     text.into_iter().chain(calls).chain(cut_off).collect::<Vec<_>>().join("\n")

@@ -1,22 +1,24 @@
 //! The command line. Results go to stdout; progress and warnings go to stderr.
 
+mod answerer;
 mod ask;
 mod doctor;
 mod input;
 mod manual;
+mod mcp;
 mod models;
 mod search;
 mod table;
 
 use std::io;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::config::{Config, Usage};
-use crate::inference::Cancel;
-use crate::retrieval::Persist;
+use crate::mcp::{LiveToolbox, Pool, Source};
 use crate::router::Toolbox;
 
 /// Routes a request to a valid tool call on a small local model.
@@ -35,6 +37,8 @@ enum Command {
     Ask(ask::Ask),
     /// Rank the tools for a query, without loading the language model's weights
     Search(search::Search),
+    /// Be an MCP server on stdio, with one tool that finds tools and one that calls them
+    Mcp,
     /// Fetch and locate models
     #[command(subcommand)]
     Models(models::ModelsCommand),
@@ -69,6 +73,7 @@ impl Cli {
             Command::Doctor(doctor) => doctor.run(&config),
             Command::Man(man) => man.run(),
             Command::Completions(completions) => completions.run(),
+            Command::Mcp => mcp::run(&config),
             Command::Models(models) => {
                 let accelerated = config.is_accelerated(&config.select_device()?);
                 models.run(config.model_name()?, config.embedder.as_deref(), accelerated)
@@ -78,9 +83,21 @@ impl Cli {
 }
 
 /// Indexes the configured tools, for a command that is of no use without any.
-fn toolbox(config: &Config) -> Result<Toolbox> {
-    ensure!(!config.tools.is_empty(), Usage("no tools were given; add --tools PATH".into()));
-    let catalog = config.catalog()?;
-    ensure!(!catalog.is_empty(), "--tools names no tools");
-    config.indexer()?.toolbox(catalog, Persist::Disk, &Cancel::default())
+fn toolbox(config: &Config) -> Result<Arc<Toolbox>> {
+    first_toolbox(&live_toolbox(config)?)
+}
+
+/// The same for a command that keeps the MCP servers running. It does not wait for them.
+fn live_toolbox(config: &Config) -> Result<LiveToolbox> {
+    let has_source = !config.tools.is_empty() || !config.mcp.files.is_empty();
+    ensure!(has_source, Usage("no tools were given; add --tools PATH or --mcp FILE".into()));
+    let (files, pool) = (config.catalog()?, Pool::start(&config.mcp)?);
+    pool.iter().try_for_each(Pool::stop_on_signal)?;
+    Ok(LiveToolbox::new(files, pool, config.indexer()?))
+}
+
+fn first_toolbox(tools: &LiveToolbox) -> Result<Arc<Toolbox>> {
+    let toolbox = tools.toolbox()?;
+    ensure!(!toolbox.catalog().is_empty(), "there are no tools to choose from");
+    Ok(toolbox)
 }

@@ -1,15 +1,13 @@
 //! `shortlist search`: the ranking and its parts.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::input::{Report, for_each_request, printable};
 use super::table::table;
 use crate::config::Config;
-use crate::inference::Prompter;
-use crate::router::{Found, Planner};
+use crate::router::Found;
 
 #[derive(clap::Args)]
 pub struct Search {
@@ -28,8 +26,7 @@ impl Search {
         let mut options = config.options()?;
         options.top_k = self.k.map(NonZeroUsize::get).or(options.top_k);
         let toolbox = super::toolbox(config)?;
-        let llm = config.llm(&config.select_device()?)?;
-        let planner = Planner::new(Arc::new(Prompter::load(&llm)?), llm.budget);
+        let planner = config.planner()?;
         for_each_request(self.query, self.json, |messages| {
             let found = planner.search(&toolbox, &messages, &options)?;
             found.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));

@@ -12,11 +12,13 @@ mod process;
 mod record;
 mod sampler;
 mod sensor;
+mod steps;
 mod trace;
 
 pub use conditions::{Conditions, LLAMA_CPP_CRATE_VERSION, Setup};
 pub use energy::{Doubt, Energy, Scope};
 pub use meter::{Meter, Reading, Span};
 pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes};
-pub use record::{Finish, Latency, Prefix, Record};
+pub use record::{Finish, Latency, Prefix, Record, Remote};
 pub use sensor::{Description, Problem, Rail};
+pub use steps::{Outcome, Step, StepCall};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Energy;
+use super::{Energy, Step};
 
 /// How one request was answered and what it cost. Token counts cover every pass that it made.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +40,25 @@ pub struct Record {
     pub cpu_ms: f64,
     /// Absent without a working sensor.
     pub energy: Option<Energy>,
+    /// Present if another server ran the model. The token counts are then its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upstream: Option<Remote>,
+    /// Present if calls could be run. The figures above are then sums over these.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
+}
+
+/// The server that ran the model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Remote {
+    pub server: String,
+    pub energy_covers: String,
+}
+
+impl Remote {
+    pub fn at(server: String) -> Self {
+        Self { server, energy_covers: "this device only".into() }
+    }
 }
 
 /// Why the model stopped.

@@ -1,0 +1,50 @@
+//! A toolbox that follows the servers, for commands without a daemon.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+
+use super::{Pool, Source};
+use crate::catalog::Catalog;
+use crate::inference::Cancel;
+use crate::retrieval::Persist;
+use crate::router::{Indexer, Toolbox};
+
+pub struct LiveToolbox {
+    files: Arc<Catalog>,
+    pool: Option<Arc<Pool>>,
+    indexer: Indexer,
+    /// With the pool's generation that it was built from.
+    built: Mutex<Option<(u64, Arc<Toolbox>)>>,
+}
+
+impl LiveToolbox {
+    pub fn new(files: Arc<Catalog>, pool: Option<Arc<Pool>>, indexer: Indexer) -> Self {
+        Self { files, pool, indexer, built: Mutex::default() }
+    }
+
+    pub fn pool(&self) -> Option<&Arc<Pool>> {
+        self.pool.as_ref()
+    }
+}
+
+impl Source for LiveToolbox {
+    /// The first call waits for the servers to start. Later ones index again if their tools have changed.
+    fn toolbox(&self) -> Result<Arc<Toolbox>> {
+        let mut built = self.built.lock().unwrap_or_else(PoisonError::into_inner);
+        if let (None, Some(pool)) = (&*built, &self.pool) {
+            pool.block_on(pool.started());
+        }
+        let generation = self.pool.as_ref().map_or(0, |pool| *pool.generation().borrow());
+        if let Some((_, toolbox)) = built.as_ref().filter(|(of, _)| *of == generation) {
+            return Ok(toolbox.clone());
+        }
+        let catalog = match &self.pool {
+            Some(pool) => pool.catalog(&self.files)?,
+            None => self.files.clone(),
+        };
+        let toolbox = Arc::new(self.indexer.toolbox(catalog, Persist::Disk, &Cancel::default())?);
+        *built = Some((generation, toolbox.clone()));
+        Ok(toolbox)
+    }
+}
