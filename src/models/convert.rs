@@ -172,7 +172,6 @@ mod tests {
             assert_eq!(ids, reference.ids);
             for (token, expected) in reference.logits {
                 let found = logits[token];
-                println!("{} {token}: {found} for {expected}", reference.model);
                 assert!(
                     (found - expected).abs() < 0.1,
                     "{} {token}: {found} for {expected}",
