@@ -1,12 +1,11 @@
 //! One llama.cpp context, and which tokens it holds.
 //!
-//! All of the crate's unsafe use of a context is here. After any error, the tokens that this type
+//! After any error, the tokens that this type
 //! reports are still exactly those in llama.cpp's memory.
 
-use std::ffi::c_void;
 use std::num::NonZeroU32;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow};
 use llama_cpp_2::context::LlamaContext;
@@ -17,13 +16,14 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 use llama_cpp_sys_2 as sys;
 
-use super::{Cancel, Device, EngineSettings, Error, KvType, Run, Token, common_prefix};
+use super::hooks::Hooks;
+use super::{Device, EngineSettings, Error, KvType, Run, Token, common_prefix};
 use crate::models;
 
 /// Tokens in one pass. Larger batches are no faster on a CPU, and need more working memory.
 pub const BATCH_TOKENS: usize = 256;
 /// Positions whose logits one pass can return.
-pub const MAX_OUTPUTS: usize = 16;
+pub const MAX_OUTPUTS: usize = 24;
 /// The sequence that is evaluated, and the one through which parts of it are saved and restored.
 const MAIN: i32 = 0;
 const SCRATCH: i32 = 1;
@@ -37,10 +37,10 @@ pub struct Guess {
 }
 
 pub struct Context {
-    // Declared first so that it is dropped before the model and the cancel hook that it points to.
+    // Declared first so that it is dropped before the model and the hooks that it points to.
     llama: LlamaContext<'static>,
     _model: Arc<LlamaModel>,
-    cancel: Arc<Mutex<Cancel>>,
+    hooks: Arc<Hooks>,
     batch: LlamaBatch<'static>,
     rewindable: bool,
     tokens: Vec<Token>,
@@ -53,12 +53,6 @@ pub fn is_rewindable(model: &LlamaModel) -> bool {
     let architecture = model.meta_val_str("general.architecture").unwrap_or_default();
     let window = model.meta_val_str(&format!("{architecture}.attention.sliding_window"));
     !model.is_recurrent() && !model.is_hybrid() && !window.is_ok_and(|tokens| tokens != "0")
-}
-
-unsafe extern "C" fn is_cancelled(data: *mut c_void) -> bool {
-    // SAFETY: `data` is the `cancel` of the `Context` that is decoding, which outlives the call.
-    let cancel = unsafe { &*data.cast::<Mutex<Cancel>>() };
-    cancel.lock().is_ok_and(|cancel| cancel.is_cancelled())
 }
 
 impl Context {
@@ -86,11 +80,9 @@ impl Context {
             } else {
                 sys::LLAMA_FLASH_ATTN_TYPE_DISABLED
             });
-        let cancel = Arc::new(Mutex::new(Cancel::default()));
         let raw = raw_params(&mut params);
         raw.n_outputs_max = MAX_OUTPUTS as u32;
-        raw.abort_callback = Some(is_cancelled);
-        raw.abort_callback_data = Arc::as_ptr(&cancel).cast_mut().cast();
+        let hooks = Hooks::install(raw);
 
         // SAFETY: `_model` keeps the model alive and in place until after `llama` is dropped.
         let borrowed: &'static LlamaModel = unsafe { &*Arc::as_ptr(model) };
@@ -102,7 +94,7 @@ impl Context {
         Ok(Self {
             llama,
             _model: model.clone(),
-            cancel,
+            hooks,
             batch,
             rewindable,
             tokens: Vec::new(),
@@ -146,6 +138,13 @@ impl Context {
         self.tokens.starts_with(sequence).then(|| self.llama.get_logits_ith(row))
     }
 
+    /// The last layer's output after `sequence`, if the last pass gave its logits. Empty if the
+    /// model's graph does not expose it.
+    pub fn state_after(&self, sequence: &[Token]) -> Vec<f32> {
+        let output = self.outputs.iter().position(|(position, _)| position + 1 == sequence.len());
+        output.map(|output| self.hooks.state(output, self.outputs.len())).unwrap_or_default()
+    }
+
     /// Evaluates what is missing of `sequence`, and no logits.
     pub fn extend(&mut self, sequence: &[Token], run: &mut Run) -> Result<(), Error> {
         let kept = self.keep(sequence);
@@ -170,7 +169,7 @@ impl Context {
         if run.cancel.is_cancelled() {
             return Err(Error::Cancelled);
         }
-        *self.cancel.lock().unwrap_or_else(PoisonError::into_inner) = run.cancel.clone();
+        self.hooks.begin_pass(&run.cancel);
         self.batch.clear();
         self.outputs.clear();
         let start = self.tokens.len();
@@ -242,7 +241,7 @@ impl Context {
     }
 }
 
-/// The wrapper has no setters for the abort callback or the number of outputs.
+/// The wrapper has no setters for the callbacks or the number of outputs.
 fn raw_params(params: &mut LlamaContextParams) -> &mut sys::llama_context_params {
     const { assert!(size_of::<LlamaContextParams>() == size_of::<sys::llama_context_params>()) };
     // SAFETY: in the pinned version of the crate the wrapper's only field is the C struct, and as

@@ -36,11 +36,29 @@ pub struct Calling<'a> {
     /// The likeliest first.
     pub tools: Vec<Callable<'a>>,
     pub max_calls: usize,
-    /// By how many logits the model must prefer a call to text for the reply to start with one. At 0
-    /// the choice is the model's, and it may also call after some text. At minus infinity it must call.
-    pub min_margin: f32,
+    pub gate: Gate<'a>,
     /// The words that arguments are probably taken from. Without them nothing is guessed.
     pub request: Option<&'a str>,
+}
+
+/// Who decides whether a reply starts with a call.
+#[derive(Clone, Copy)]
+pub enum Gate<'a> {
+    /// The model, which may also call after some text.
+    Model,
+    /// Nobody: it does.
+    Open,
+    /// This test, at the reply's first token.
+    If(&'a dyn Fn(&Leaning) -> bool),
+}
+
+/// What the model makes of a prompt, where its reply starts.
+#[derive(Clone, Debug, Default)]
+pub struct Leaning {
+    /// By how many logits it prefers a call to text.
+    pub margin: f32,
+    /// Its last layer's output there. Empty if that cannot be read.
+    pub state: Vec<f32>,
 }
 
 #[derive(Debug, Default)]
@@ -51,8 +69,8 @@ pub struct Output {
     pub cut_off: bool,
     /// The reply had started a call.
     pub called: bool,
-    /// By how many logits the model preferred starting with a call to starting with text.
-    pub margin: Option<f32>,
+    /// Present if calls were allowed.
+    pub leaning: Option<Leaning>,
 }
 
 /// Which tokens may start a call, and which may start or continue text.
@@ -98,7 +116,7 @@ pub struct Decoder<'a> {
     sequence: Vec<Token>,
     /// The bytes of the calls, from the first token of the first.
     call_bytes: Option<Vec<u8>>,
-    margin: Option<f32>,
+    leaning: Option<Leaning>,
     max_length: usize,
     finished: bool,
 }
@@ -124,7 +142,7 @@ impl<'a> Decoder<'a> {
             stream: TextStream::new(job.stop, sink),
             sequence: job.prompt.tokens.clone(),
             call_bytes: None,
-            margin: None,
+            leaning: None,
             max_length: job.prompt.tokens.len().saturating_add(job.max_tokens).min(context_tokens),
             finished: false,
         })
@@ -139,29 +157,33 @@ impl<'a> Decoder<'a> {
     }
 
     /// Takes the model's choice of the next token, and any that the grammar then forces.
-    pub fn step(&mut self, logits: &[f32]) -> Result<()> {
+    pub fn step(&mut self, logits: &[f32], state: impl FnOnce() -> Vec<f32>) -> Result<()> {
         match (&self.call_bytes, &mut self.calls) {
             (Some(_), Some(calls)) => {
                 let (token, _) =
                     best(logits, &calls.compute_mask_or_eos()?).context("no token can continue the call")?;
                 self.push_call(token)
             }
-            _ => self.step_in_text(logits),
+            _ => self.step_in_text(logits, state),
         }
     }
 
-    fn step_in_text(&mut self, logits: &[f32]) -> Result<()> {
+    fn step_in_text(&mut self, logits: &[f32], state: impl FnOnce() -> Vec<f32>) -> Result<()> {
         let formatted = self.format.as_mut().map(Matcher::compute_mask_or_eos).transpose()?;
         let text = formatted.as_ref().unwrap_or(self.text_tokens);
         let at_start = self.stream.is_blank();
-        let min_margin = self.job.calling.as_ref().map_or(0.0, |calling| calling.min_margin);
         let mut openings = Openings::new(self.calls.as_mut(), text)?;
-        if let Some((token, margin)) = openings.margin(logits) {
-            self.margin.get_or_insert(margin);
+        if let (Some(calling), Some((token, margin))) = (&self.job.calling, openings.margin(logits)) {
+            let first = self.leaning.is_none();
+            let leaning = self.leaning.get_or_insert_with(|| Leaning { margin, state: state() });
             // After some text, only a special token is unmistakably a call.
-            let may_call =
-                at_start || (self.vocab.is_special(token) && min_margin <= 0.0 && formatted.is_none());
-            if may_call && margin >= if at_start { min_margin } else { 0.0 } {
+            let may_call = at_start || (self.vocab.is_special(token) && formatted.is_none());
+            let calls = match calling.gate {
+                Gate::Model => may_call && margin >= 0.0,
+                Gate::Open => true,
+                Gate::If(test) => first && test(leaning),
+            };
+            if calls {
                 return self.push_call(token);
             }
         }
@@ -230,7 +252,7 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn finish(self) -> Result<Output> {
-        let (cut_off, called, margin) = (!self.finished, self.call_bytes.is_some(), self.margin);
+        let (cut_off, called) = (!self.finished, self.call_bytes.is_some());
         let calls = match (self.call_bytes, &self.job.calling) {
             (Some(bytes), Some(calling)) if !cut_off => {
                 let names: Vec<_> = calling.tools.iter().map(|tool| tool.name).collect();
@@ -238,7 +260,7 @@ impl<'a> Decoder<'a> {
             }
             _ => Vec::new(),
         };
-        Ok(Output { text: self.stream.finish(), calls, cut_off, called, margin })
+        Ok(Output { text: self.stream.finish(), calls, cut_off, called, leaning: self.leaning })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Owns a model's weights, contexts and caches, and runs jobs on them one at a time.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,12 +10,13 @@ use llama_cpp_2::model::LlamaModel;
 use llguidance::toktrie::SimpleVob;
 use serde::{Deserialize, Serialize};
 
-use super::context::{Context, is_rewindable};
-use super::decode::{Decoder, Job, Openings, Output, text_tokens};
+use super::context::{BATCH_TOKENS, Context, Guess, MAX_OUTPUTS, is_rewindable};
+use super::decode::{Decoder, Job, Leaning, Openings, Output, text_tokens};
 use super::grammar::{Callable, Grammars};
 use super::prefix_cache::PrefixCache;
 use super::prefix_disk::PrefixDisk;
-use super::{Device, Error, Prompt, Prompter, Run, device};
+use super::sampling::log_probability;
+use super::{Device, Error, Prompt, Prompter, Run, Token, device};
 use crate::digest::Digest;
 use crate::models::Llm;
 
@@ -177,17 +179,28 @@ impl Engine {
         Ok(())
     }
 
-    /// By how many logits the model prefers answering `prompt` with a call of `tool` to text.
-    /// A job on the same prompt in this request goes on from here.
-    pub fn margin(&mut self, prompt: &Prompt, tool: Callable, run: &mut Run) -> Result<f32, Error> {
+    /// How the model leans on `prompt`, which offers `tool`, and the log-probability that it gives the
+    /// first of the tokens at `words`. A job on the same prompt in this request goes on from here.
+    pub fn appraise(
+        &mut self,
+        prompt: &Prompt,
+        tool: Callable,
+        words: Range<usize>,
+        run: &mut Run,
+    ) -> Result<(Leaning, f32), Error> {
         let started = Instant::now();
         let openings = Openings::new(Some(&mut self.grammars.calls(&[tool], 1)?), &self.text_tokens)?;
         let (context, cache) = self.lanes[Lane::Short as usize].load(prompt, run)?;
-        context.evaluate(&prompt.tokens, &[], run)?;
+        let likelihood = read_words(context, &prompt.tokens, words, run)?;
+        if context.logits_after(&prompt.tokens).is_none() {
+            context.evaluate(&prompt.tokens, &[], run)?;
+        }
         let margin = context.logits_after(&prompt.tokens).and_then(|logits| openings.margin(logits));
+        let (_, margin) = margin.context("the model gave no usable logits")?;
+        let leaning = Leaning { margin, state: context.state_after(&prompt.tokens) };
         cache.store(context, prompt, run, true);
         run.usage.prefill += started.elapsed();
-        Ok(margin.context("the model gave no usable logits")?.1)
+        Ok((leaning, likelihood))
     }
 
     /// Decodes a reply, passing its text to `sink` as it comes.
@@ -207,7 +220,7 @@ impl Engine {
         let mut prefill = None;
         while !decoder.is_done() {
             if let Some(logits) = context.logits_after(decoder.sequence()) {
-                decoder.step(logits)?;
+                decoder.step(logits, || context.state_after(&job.prompt.tokens))?;
                 continue;
             }
             let guesses = if guessing { decoder.guesses() } else { Vec::new() };
@@ -224,6 +237,26 @@ impl Engine {
         run.usage.decode += started.elapsed() - prefill;
         Ok(output)
     }
+}
+
+/// The log-probability of the tokens at `words`, from one pass that also covers the rest of `prompt` if
+/// it can. The first is left out, since its logits lie inside the cached prefix.
+fn read_words(
+    context: &mut Context,
+    prompt: &[Token],
+    words: Range<usize>,
+    run: &mut Run,
+) -> Result<f32, Error> {
+    let scored = words.start + 1..words.end.min(words.start + MAX_OUTPUTS);
+    if scored.is_empty() {
+        return Ok(0.0);
+    }
+    let end = if prompt.len() - words.start <= BATCH_TOKENS { prompt.len() } else { scored.end };
+    let guess = |at: usize| Guess { token: prompt[at], open: at + 1 < scored.end || at + 1 == prompt.len() };
+    let rest: Vec<_> = (scored.start..end).map(guess).collect();
+    context.evaluate(&prompt[..scored.start], &rest, run)?;
+    let score = |at: usize| Some(log_probability(context.logits_after(&prompt[..at])?, prompt[at]));
+    Ok(scored.map(score).sum::<Option<f32>>().context("the model gave no logits for the request")?)
 }
 
 /// Everything that a saved state depends on besides its tokens.

@@ -9,6 +9,7 @@ mod device;
 mod draft;
 mod engine;
 mod grammar;
+mod hooks;
 mod prefix_cache;
 mod prefix_disk;
 mod prompt;
@@ -23,7 +24,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use context::{BATCH_TOKENS, MAX_OUTPUTS};
-pub use decode::{Calling, Job, Output};
+pub use decode::{Calling, Gate, Job, Leaning, Output};
 pub use device::{Device, DeviceChoice};
 pub use engine::{Engine, EngineSettings, KvType, Lane};
 pub use grammar::Callable;

@@ -1,5 +1,6 @@
 //! Turns a conversation and a menu into tokens, in the model's own template.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -154,6 +155,24 @@ impl Prompter {
         let stable = repeated(tools)?;
         let shared = if tools.is_empty() { stable } else { repeated(&[ShownTool::probe()])?.min(stable) };
         Ok(Prompt { tokens, shared, stable, persistent: false })
+    }
+
+    /// Where the last user message lies in `prompt`, which was made of these messages and tools.
+    pub fn request_span(
+        &self,
+        prompt: &Prompt,
+        messages: &[Message],
+        tools: &[ShownTool],
+    ) -> Result<Range<usize>> {
+        let mut other = messages.to_vec();
+        if let Some(request) = other.iter_mut().rfind(|message| message.role == Role::User) {
+            request.content = PROBE.into();
+        }
+        let other = self.vocab.tokenize_prompt(&self.render(&other, tools)?);
+        let start = common_prefix(&prompt.tokens, &other);
+        let same_end =
+            prompt.tokens[start..].iter().rev().zip(other.iter().rev()).take_while(|(a, b)| a == b);
+        Ok(start..prompt.tokens.len() - same_end.count())
     }
 
     pub(super) fn render(&self, messages: &[Message], tools: &[ShownTool]) -> Result<String> {

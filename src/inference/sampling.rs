@@ -95,3 +95,11 @@ pub fn best(logits: &[f32], allowed: &SimpleVob) -> Option<(Token, f32)> {
     });
     Some((token?, highest))
 }
+
+/// The natural logarithm of the probability of `token`.
+pub fn log_probability(logits: &[f32], token: Token) -> f32 {
+    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    // Most of a vocabulary lies too far below the top to matter, and `exp` is the whole cost.
+    let near = logits.iter().map(|logit| logit - highest).filter(|&below| below > -12.0);
+    logits[token as usize] - highest - near.map(f32::exp).sum::<f32>().ln()
+}

@@ -4,6 +4,8 @@
 //! makes menus and needs only a vocabulary; [`Router`] runs them and needs the weights.
 
 mod auto;
+#[cfg(test)]
+mod evidence;
 mod planner;
 mod request;
 mod search;

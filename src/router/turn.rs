@@ -8,7 +8,7 @@ use super::planner::most_tools;
 use super::{Answer, Control, Menu, Options, Planner, Request, RouteError, Strategy, ToolChoice, Toolbox};
 use crate::catalog::{self, Catalog};
 use crate::chat::{Call, Message, Role};
-use crate::inference::{Callable, Calling, Engine, Job, Lane, Output, Prompt, Run};
+use crate::inference::{Callable, Calling, Engine, Gate, Job, Lane, Leaning, Output, Prompt, Run};
 use crate::measure::{Finish, Prefix, Record, millis};
 use crate::retrieval::{Candidate, RankOptions, Ranking};
 
@@ -37,8 +37,8 @@ pub(super) struct Step<'a> {
     pub messages: &'a [Message],
     pub menu: Menu,
     pub lane: Lane,
-    /// See [`Calling::min_margin`]. `None` allows only text.
-    pub min_margin: Option<f32>,
+    /// `None` allows only text.
+    pub gate: Option<Gate<'a>>,
     pub max_calls: usize,
 }
 
@@ -161,30 +161,41 @@ impl<'a, 'c> Turn<'a, 'c> {
 
     /// A step that leaves the choice to the model, as far as the request does.
     pub fn step<'m>(&self, messages: &'m [Message], menu: Menu) -> Step<'m> {
-        let min_margin = match self.options.tool_choice {
+        let gate = match self.options.tool_choice {
             _ if menu.entries.is_empty() => None,
-            ToolChoice::Auto | ToolChoice::None => Some(0.0),
-            ToolChoice::Required | ToolChoice::Named(_) => Some(f32::NEG_INFINITY),
+            ToolChoice::Auto | ToolChoice::None => Some(Gate::Model),
+            ToolChoice::Required | ToolChoice::Named(_) => Some(Gate::Open),
         };
         let max_calls = if self.options.parallel_calls { MAX_CALLS } else { 1 };
-        Step { messages, menu, lane: Lane::Short, min_margin, max_calls }
+        Step { messages, menu, lane: Lane::Short, gate, max_calls }
     }
 
-    /// By how many logits the model prefers calling `tool`, offered alone, to answering in text.
-    pub fn margin(&mut self, messages: &[Message], tool: usize) -> Result<f32, RouteError> {
-        let prompt = self.planner.prompt(self.toolbox, messages, &self.menu([tool])?)?;
-        Ok(self.engine.margin(&prompt, callable(self.toolbox.catalog(), tool), &mut self.run)?)
+    /// How the model leans with `tool` offered alone, and if asked, how likely that makes the request's words.
+    pub fn appraise(
+        &mut self,
+        messages: &[Message],
+        tool: usize,
+        read_words: bool,
+    ) -> Result<(Leaning, f32), RouteError> {
+        let menu = self.menu([tool])?;
+        let prompt = self.planner.prompt(self.toolbox, messages, &menu)?;
+        let words = if read_words {
+            self.engine.prompter().request_span(&prompt, messages, &menu.shown())?
+        } else {
+            0..0
+        };
+        Ok(self.engine.appraise(&prompt, callable(self.toolbox.catalog(), tool), words, &mut self.run)?)
     }
 
-    /// Runs `step` and adds its text and calls to the answer. Returns the model's margin for a call.
-    pub fn reply(&mut self, mut step: Step) -> Result<Option<f32>, RouteError> {
+    /// Runs `step` and adds its text and calls to the answer. Returns how the model leant.
+    pub fn reply(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
         let prompt = self.fitting_prompt(&mut step)?;
         self.record_menu(&step.menu, &prompt);
         let output = self.generate(&step, &prompt)?;
         let mut repeated = false;
         for (position, arguments) in output.calls {
             let call = self.validated(step.menu.entries[position].tool, arguments)?;
-            let again = step.min_margin != Some(f32::NEG_INFINITY) && self.is_answered(&call);
+            let again = self.options.tool_choice == ToolChoice::Auto && self.is_answered(&call);
             repeated |= again;
             if !again && !self.answer.calls.contains(&call) {
                 self.answer.calls.push(call);
@@ -192,9 +203,9 @@ impl<'a, 'c> Turn<'a, 'c> {
         }
         if repeated && self.answer.calls.is_empty() && self.answer.text.is_empty() {
             // The model asked again for a result that it has; all that is left to do is to say it.
-            self.generate(&Step { min_margin: None, ..step }, &prompt)?;
+            self.generate(&Step { gate: None, ..step }, &prompt)?;
         }
-        Ok(output.margin)
+        Ok(output.leaning)
     }
 
     /// Drops the worst tools of a short menu until the prompt fits the context.
@@ -236,10 +247,10 @@ impl<'a, 'c> Turn<'a, 'c> {
         // After a tool's result the reply is usually text, so no call is guessed.
         let request =
             step.messages.last().filter(|last| last.role == Role::User).map(|last| last.content.as_str());
-        let calling = step.min_margin.map(|min_margin| Calling {
+        let calling = step.gate.map(|gate| Calling {
             tools: step.menu.entries.iter().map(|entry| callable(catalog, entry.tool)).collect(),
             max_calls: step.max_calls,
-            min_margin,
+            gate,
             request,
         });
         let job = Job {

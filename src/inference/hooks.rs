@@ -1,0 +1,77 @@
+//! The callbacks that llama.cpp makes during a pass: one stops it, one reads the last layer's output.
+
+use std::ffi::{CStr, c_void};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use llama_cpp_sys_2 as sys;
+
+use super::Cancel;
+
+/// What llama.cpp's graphs call the input of the projection onto the vocabulary.
+const LAST_LAYER: &CStr = c"result_norm";
+
+#[derive(Default)]
+pub struct Hooks(Mutex<Pass>);
+
+#[derive(Default)]
+struct Pass {
+    cancel: Cancel,
+    /// One row for each position whose logits are wanted.
+    states: Vec<f32>,
+    width: usize,
+}
+
+impl Hooks {
+    /// The caller must keep the result for as long as any context made with `params`.
+    pub fn install(params: &mut sys::llama_context_params) -> Arc<Self> {
+        let hooks = Arc::new(Self::default());
+        let data = Arc::as_ptr(&hooks).cast_mut().cast();
+        params.abort_callback = Some(is_cancelled);
+        params.abort_callback_data = data;
+        // Asking for embeddings instead would compute logits at every position.
+        params.cb_eval = Some(read_state);
+        params.cb_eval_user_data = data;
+        hooks
+    }
+
+    pub fn begin_pass(&self, cancel: &Cancel) {
+        *self.pass() = Pass { cancel: cancel.clone(), ..Pass::default() };
+    }
+
+    /// Row `output` of the last pass, or nothing unless it gave exactly `outputs` rows.
+    pub fn state(&self, output: usize, outputs: usize) -> Vec<f32> {
+        let Pass { states, width, .. } = &*self.pass();
+        if states.len() == outputs * width { states[output * width..][..*width].to_vec() } else { Vec::new() }
+    }
+
+    fn pass(&self) -> MutexGuard<'_, Pass> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+unsafe extern "C" fn is_cancelled(data: *mut c_void) -> bool {
+    // SAFETY: `data` is the `Hooks` of `install`, which outlives the context.
+    unsafe { &*data.cast::<Hooks>() }.pass().cancel.is_cancelled()
+}
+
+/// Called with `ask` for every node, and again once a wanted node is computed; `true` then means go on.
+unsafe extern "C" fn read_state(node: *mut sys::ggml_tensor, ask: bool, data: *mut c_void) -> bool {
+    // SAFETY: `node` is a live tensor, whose name is a C string.
+    let wanted = unsafe { CStr::from_ptr(sys::ggml_get_name(node)) == LAST_LAYER };
+    if ask || !wanted {
+        return wanted || !ask;
+    }
+    // SAFETY: `data` is as above. The tensor has been computed, and is read only if it is contiguous
+    // `f32`, into a buffer of its own size.
+    unsafe {
+        let count = sys::ggml_nelements(node) as usize;
+        if (*node).type_ == sys::GGML_TYPE_F32 && sys::ggml_is_contiguous(node) && count > 0 {
+            let mut states = vec![0f32; count];
+            sys::ggml_backend_tensor_get(node, states.as_mut_ptr().cast(), 0, size_of_val(&states[..]));
+            let mut pass = (*data.cast::<Hooks>()).pass();
+            pass.width = (*node).ne[0] as usize;
+            pass.states.append(&mut states);
+        }
+    }
+    true
+}
