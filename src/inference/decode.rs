@@ -3,6 +3,8 @@
 //! Tokens that the grammar forces, and tokens that [`draft`] guesses, ride along in the pass that has
 //! to run anyway. Every open choice is still the model's, so the reply is that of plain decoding.
 
+use std::ops::Range;
+
 use anyhow::{Context as _, Result};
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
@@ -11,8 +13,9 @@ use serde_json::Value;
 use super::context::{Guess, MAX_OUTPUTS};
 use super::draft::draft;
 use super::grammar::{Callable, Grammars};
-use super::sampling::{Sampler, Sampling, best};
+use super::sampling::{Sampler, Sampling, best, log_probability};
 use super::syntax::Syntax;
+use super::template::python_json;
 use super::text_stream::TextStream;
 use super::vocab::Vocab;
 use super::{Prompt, Prompter, Token};
@@ -71,6 +74,27 @@ pub struct Output {
     pub called: bool,
     /// Present if calls were allowed.
     pub leaning: Option<Leaning>,
+    written: Written,
+}
+
+/// The text of a reply's calls, and how sure the model was of it.
+#[derive(Debug, Default)]
+struct Written {
+    bytes: Vec<u8>,
+    /// The bytes of each token that was chosen rather than forced, with its log-probability.
+    choices: Vec<(Range<usize>, f32)>,
+}
+
+impl Output {
+    /// The probability that the model gave to this value of the argument `key`.
+    pub fn certainty(&self, key: &str, value: &Value) -> Option<f32> {
+        let (text, value) = (str::from_utf8(&self.written.bytes).ok()?, python_json(value));
+        let find = |label: String| Some(text.find(&format!("{label}{value}"))? + label.len());
+        let start = find(format!("{}: ", Value::from(key))).or_else(|| find(format!("{key}=")))?;
+        let within =
+            |(bytes, _): &&(Range<usize>, f32)| bytes.end > start && bytes.start < start + value.len();
+        Some(self.written.choices.iter().filter(within).map(|(_, log)| log).sum::<f32>().exp())
+    }
 }
 
 /// Which tokens may start a call, and which may start or continue text.
@@ -114,8 +138,8 @@ pub struct Decoder<'a> {
     stream: TextStream<'a>,
     /// The prompt and the reply so far.
     sequence: Vec<Token>,
-    /// The bytes of the calls, from the first token of the first.
-    call_bytes: Option<Vec<u8>>,
+    /// Present from the first token of the first call.
+    written: Option<Written>,
     leaning: Option<Leaning>,
     max_length: usize,
     finished: bool,
@@ -141,7 +165,7 @@ impl<'a> Decoder<'a> {
             sampler: Sampler::new(job.sampling, prompter.vocab.size()),
             stream: TextStream::new(job.stop, sink),
             sequence: job.prompt.tokens.clone(),
-            call_bytes: None,
+            written: None,
             leaning: None,
             max_length: job.prompt.tokens.len().saturating_add(job.max_tokens).min(context_tokens),
             finished: false,
@@ -158,10 +182,12 @@ impl<'a> Decoder<'a> {
 
     /// Takes the model's choice of the next token, and any that the grammar then forces.
     pub fn step(&mut self, logits: &[f32], state: impl FnOnce() -> Vec<f32>) -> Result<()> {
-        match (&self.call_bytes, &mut self.calls) {
-            (Some(_), Some(calls)) => {
+        match (&mut self.written, &mut self.calls) {
+            (Some(written), Some(calls)) => {
                 let (token, _) =
                     best(logits, &calls.compute_mask_or_eos()?).context("no token can continue the call")?;
+                let bytes = written.bytes.len()..written.bytes.len() + self.vocab.piece(token).len();
+                written.choices.push((bytes, log_probability(logits, token)));
                 self.push_call(token)
             }
             _ => self.step_in_text(logits, state),
@@ -209,7 +235,7 @@ impl<'a> Decoder<'a> {
         let calls = self.calls.as_mut().context("no call is allowed")?;
         let tokens = advance(calls, token)?;
         self.finished = calls.is_stopped();
-        let bytes = self.call_bytes.get_or_insert_default();
+        let bytes = &mut self.written.get_or_insert_default().bytes;
         tokens.iter().for_each(|&token| bytes.extend(self.vocab.piece(token)));
         self.sequence.extend(tokens);
         if self.sequence.len() > self.max_length {
@@ -230,7 +256,7 @@ impl<'a> Decoder<'a> {
     fn guess(&self, guesses: &mut Vec<Guess>) -> Option<()> {
         let calling = self.job.calling.as_ref()?;
         let at_start = self.sequence.len() == self.job.prompt.tokens.len();
-        let reply = self.call_bytes.as_deref().or(at_start.then_some(&[]))?;
+        let reply = self.written.as_ref().map(|written| &written.bytes[..]).or(at_start.then_some(&[]))?;
         let draft = draft(self.syntax, &calling.tools, calling.request?, str::from_utf8(reply).ok()?);
         let (mut matcher, mut rest) = (self.calls.clone()?, draft.text.as_str());
         let room = MAX_GUESSED_TOKENS.min(self.max_length - self.sequence.len());
@@ -252,15 +278,16 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn finish(self) -> Result<Output> {
-        let (cut_off, called) = (!self.finished, self.call_bytes.is_some());
-        let calls = match (self.call_bytes, &self.job.calling) {
-            (Some(bytes), Some(calling)) if !cut_off => {
+        let (cut_off, called) = (!self.finished, self.written.is_some());
+        let written = self.written.unwrap_or_default();
+        let calls = match &self.job.calling {
+            Some(calling) if called && !cut_off => {
                 let names: Vec<_> = calling.tools.iter().map(|tool| tool.name).collect();
-                self.syntax.parse(str::from_utf8(&bytes)?, &names)?
+                self.syntax.parse(str::from_utf8(&written.bytes)?, &names)?
             }
             _ => Vec::new(),
         };
-        Ok(Output { text: self.stream.finish(), calls, cut_off, called, leaning: self.leaning })
+        Ok(Output { text: self.stream.finish(), calls, cut_off, called, leaning: self.leaning, written })
     }
 }
 

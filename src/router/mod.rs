@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use self::planner::{Menu, Planner};
-pub use self::request::{Answer, Control, Options, Request, RouteError, Strategy, ToolChoice};
+pub use self::request::{Answer, Control, Options, Request, RouteError, Strategy, Thresholds, ToolChoice};
 pub use self::search::Found;
 pub use self::toolbox::{Indexer, Toolbox};
 use self::turn::Turn;

@@ -1,10 +1,12 @@
 //! What front ends ask of the router, and what they get back.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::catalog::Catalog;
 use crate::chat::{Call, Message};
 use crate::inference::{self, Cancel, Sampling};
 use crate::measure::{Reading, Record};
@@ -49,6 +51,20 @@ pub enum ToolChoice {
     Named(usize),
 }
 
+/// A threshold for all tools, and others in its place for some, by name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Thresholds {
+    pub all: f32,
+    pub by_tool: HashMap<String, f32>,
+}
+
+impl Thresholds {
+    pub(super) fn of(&self, catalog: &Catalog, tool: usize) -> f32 {
+        let named = |name: &str| self.by_tool.get(name).copied();
+        named(catalog.label(tool)).or(named(&catalog.tools()[tool].name)).unwrap_or(self.all)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub strategy: Strategy,
@@ -61,6 +77,8 @@ pub struct Options {
     pub ranking: Option<Vec<usize>>,
     pub tool_choice: ToolChoice,
     pub parallel_calls: bool,
+    /// The confidence below which a tool is not called.
+    pub min_confidence: Thresholds,
     /// A JSON Schema for a text reply.
     pub format: Option<Value>,
     pub sampling: Sampling,
@@ -81,6 +99,7 @@ impl Default for Options {
             ranking: None,
             tool_choice: ToolChoice::Auto,
             parallel_calls: true,
+            min_confidence: Thresholds::default(),
             format: None,
             sampling: Sampling::default(),
             stop: Vec::new(),
