@@ -106,6 +106,8 @@ pub struct Config {
     #[command(flatten)]
     pub upstream: upstream::Settings,
     #[arg(skip)]
+    pub serve: crate::gateway::Settings,
+    #[arg(skip)]
     version: Option<i64>,
 }
 

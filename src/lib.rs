@@ -10,6 +10,7 @@ mod chat;
 mod cli;
 mod config;
 mod digest;
+mod gateway;
 mod http;
 mod inference;
 mod mcp;

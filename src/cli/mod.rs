@@ -4,10 +4,12 @@ mod answerer;
 mod ask;
 mod doctor;
 mod input;
+mod log;
 mod manual;
 mod mcp;
 mod models;
 mod search;
+mod serve;
 mod table;
 
 use std::io;
@@ -39,6 +41,10 @@ enum Command {
     Search(search::Search),
     /// Be an MCP server on stdio, with one tool that finds tools and one that calls them
     Mcp,
+    /// Serve OpenAI's and Ollama's protocols, and the dashboard
+    Serve(serve::Serve),
+    /// Export the records that `serve` has logged
+    Log(log::Log),
     /// Fetch and locate models
     #[command(subcommand)]
     Models(models::ModelsCommand),
@@ -74,6 +80,8 @@ impl Cli {
             Command::Man(man) => man.run(),
             Command::Completions(completions) => completions.run(),
             Command::Mcp => mcp::run(&config),
+            Command::Serve(serve) => serve.run(&config),
+            Command::Log(log) => log.run(&config),
             Command::Models(models) => {
                 let accelerated = config.is_accelerated(&config.select_device()?);
                 models.run(config.model_name()?, config.embedder.as_deref(), accelerated)

@@ -113,6 +113,12 @@ impl Embedder {
         self.tokens("", text).map_or(0, |tokens| tokens.len())
     }
 
+    /// Whether `embed` reads this text to its end.
+    pub fn reads_whole(&self, text: &str) -> bool {
+        let limit = self.tokenizer.get_truncation().map_or(MAX_TOKENS, |truncation| truncation.max_length);
+        text.len() <= MAX_BYTES && self.count_tokens(text) < limit
+    }
+
     pub(super) fn embed_queries(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
         self.embed_with(&self.query_prefix, texts)
     }

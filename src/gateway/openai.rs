@@ -1,0 +1,178 @@
+//! Translates OpenAI's chat protocol.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream::{self, StreamExt};
+use serde_json::{Value, json};
+
+use super::Gateway;
+use super::body::{self, Body};
+use super::chat::{ChatEvent, ChatReply, ChatRequest, Choice, Event};
+use super::error::ApiError;
+use crate::chat::parse_messages;
+use crate::router::Options;
+
+pub async fn models(State(gateway): State<Arc<Gateway>>) -> Json<Value> {
+    Json(json!({"object": "list", "data": [describe(&gateway, &gateway.model.name)]}))
+}
+
+pub async fn model(State(gateway): State<Arc<Gateway>>, Path(name): Path<String>) -> Json<Value> {
+    Json(describe(&gateway, &name))
+}
+
+fn describe(gateway: &Gateway, name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": gateway.started.as_second(), "owned_by": "shortlist"})
+}
+
+pub async fn chat(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Response, ApiError> {
+    let streamed = body::flag(&body.fields, "stream").map_err(ApiError::bad)?.unwrap_or(false);
+    let completion = Completion {
+        id: format!("chatcmpl-{}", uuid::Uuid::new_v4().simple()),
+        created: jiff::Timestamp::now().as_second(),
+        model: body.model(&gateway.model.name),
+        usage_chunk: body.fields["stream_options"]["include_usage"] == true,
+    };
+    let events = gateway.chat(request(body, &gateway.options).map_err(ApiError::bad)?).await?;
+    if !streamed {
+        return Ok(Json(completion.whole(&*events.reply().await?)).into_response());
+    }
+    // Home Assistant takes the role only from a chunk without calls.
+    let opening = sse(&completion.chunk(json!({"role": "assistant", "content": ""}), Value::Null));
+    let rest = events.stream().await?.map(move |event| completion.frames(event));
+    let frames = stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>);
+    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+    Ok((headers, axum::body::Body::from_stream(frames)).into_response())
+}
+
+fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
+    let fields = &body.fields;
+    let messages = parse_messages(&fields["messages"])?;
+    ensure!(body::count(&fields["n"], "n")?.is_none_or(|n| n == 1), "`n` must be 1");
+    ensure!(fields["functions"].is_null(), "`functions` is not supported; send them as `tools`");
+    let (options, compare) = body.options(defaults)?;
+    let limit = ["max_completion_tokens", "max_tokens"].into_iter().find(|key| !fields[key].is_null());
+    let options = Options {
+        max_tokens: match limit {
+            // llama-server's clients ask for no limit so.
+            Some(key) if fields[key] == -1 => body::MAX_COUNT as usize,
+            Some(key) => body::count(&fields[key], key)?.unwrap_or(options.max_tokens),
+            None => options.max_tokens,
+        },
+        parallel_calls: body::flag(fields, "parallel_tool_calls")?.unwrap_or(true),
+        format: format(&fields["response_format"])?,
+        sampling: body::sampling(fields)?,
+        stop: body::stop(fields)?,
+        ..options
+    };
+    Ok(ChatRequest { messages, choice: choice(&fields["tool_choice"])?, tools: body.tools, options, compare })
+}
+
+pub fn choice(value: &Value) -> Result<Choice> {
+    Ok(match (value.as_str(), value["function"]["name"].as_str()) {
+        _ if value.is_null() => Choice::Unstated,
+        (Some("auto"), _) => Choice::Auto,
+        (Some("none"), _) => Choice::None,
+        (Some("required" | "any"), _) => Choice::Required,
+        (_, Some(name)) => Choice::Named(name.into()),
+        _ => bail!("`tool_choice` must be auto, none, required, or a function with a name"),
+    })
+}
+
+fn format(value: &Value) -> Result<Option<Value>> {
+    Ok(match value["type"].as_str() {
+        _ if value.is_null() => None,
+        Some("text") => None,
+        Some("json_object") => Some(value.get("schema").cloned().unwrap_or(json!({"type": "object"}))),
+        Some("json_schema") => {
+            let schema = Some(&value["json_schema"]["schema"]).filter(|schema| schema.is_object());
+            Some(schema.context("`response_format` needs an object at `json_schema.schema`")?.clone())
+        }
+        _ => bail!("the type of `response_format` must be text, json_object or json_schema"),
+    })
+}
+
+/// What every part of one reply repeats.
+struct Completion {
+    id: String,
+    created: i64,
+    model: String,
+    usage_chunk: bool,
+}
+
+impl Completion {
+    fn object(&self, kind: &str, choices: Value) -> Value {
+        json!({"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": choices})
+    }
+
+    fn whole(&self, reply: &ChatReply) -> Value {
+        let (answer, calls) = (&reply.answer, calls(reply));
+        let content = (calls.is_empty() || !answer.text.is_empty()).then_some(&answer.text);
+        let mut message = json!({"role": "assistant", "content": content});
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        let choice = json!({"index": 0, "message": message, "finish_reason": answer.record.finish});
+        with_costs(self.object("chat.completion", json!([choice])), reply)
+    }
+
+    fn chunk(&self, delta: Value, finish: Value) -> Value {
+        self.object("chat.completion.chunk", json!([{"index": 0, "delta": delta, "finish_reason": finish}]))
+    }
+
+    fn frames(&self, event: Event) -> String {
+        match event {
+            Ok(ChatEvent::Text(text)) => sse(&self.chunk(json!({"content": text}), Value::Null)),
+            Ok(ChatEvent::Done(reply)) => {
+                self.ending(&reply).iter().map(sse).collect::<String>() + "data: [DONE]\n\n"
+            }
+            Err(error) => sse(&error.openai_body()),
+        }
+    }
+
+    /// Each call whole in a chunk of its own, then the finish with an empty delta, as all clients can read.
+    fn ending(&self, reply: &ChatReply) -> Vec<Value> {
+        let call_chunk = |(index, mut call): (usize, Value)| {
+            call["index"] = index.into();
+            self.chunk(json!({"tool_calls": [call]}), Value::Null)
+        };
+        let mut chunks: Vec<_> = calls(reply).into_iter().enumerate().map(call_chunk).collect();
+        let mut finish = self.chunk(json!({}), json!(reply.answer.record.finish));
+        if self.usage_chunk {
+            chunks.extend([finish, with_costs(self.object("chat.completion.chunk", json!([])), reply)]);
+        } else {
+            finish["shortlist"] = reply.report();
+            chunks.push(finish);
+        }
+        chunks
+    }
+}
+
+fn calls(reply: &ChatReply) -> Vec<Value> {
+    let call = |(index, (name, arguments)): (usize, (&String, &Value))| {
+        let id = format!("call_{:.24}{index}", reply.answer.record.id);
+        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}})
+    };
+    reply.calls().enumerate().map(call).collect()
+}
+
+fn with_costs(mut object: Value, reply: &ChatReply) -> Value {
+    let record = &reply.answer.record;
+    object["usage"] = json!({
+        "prompt_tokens": record.prompt_tokens,
+        "completion_tokens": record.completion_tokens,
+        "total_tokens": record.prompt_tokens + record.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+    });
+    object["shortlist"] = reply.report();
+    object
+}
+
+fn sse(event: &Value) -> String {
+    format!("data: {}\n\n", body::one_line(event))
+}
