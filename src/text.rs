@@ -38,7 +38,7 @@ pub fn decode(bytes: &[u8]) -> Result<String> {
 fn decode_owned(bytes: Vec<u8>) -> Result<String> {
     let encoding = Encoding::for_bom(&bytes).map_or_else(|| sniff(&bytes), |(encoding, _)| encoding);
     let mut text = if encoding == UTF_8 { from_utf8(bytes)? } else { from_utf16(encoding, &bytes)? };
-    ensure!(!text.contains('\0'), "it is binary or UTF-32; save it as UTF-8 text");
+    ensure!(!text.contains('\0'), "it has a zero byte, like a binary or UTF-32 file; save it as UTF-8 text");
     if text.contains('\r') {
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
     }
@@ -53,6 +53,8 @@ fn decode_owned(bytes: Vec<u8>) -> Result<String> {
 fn sniff(bytes: &[u8]) -> &'static Encoding {
     let zeros = |offset| bytes.iter().take(4096).skip(offset).step_by(2).filter(|&&byte| byte == 0).count();
     match (zeros(0), zeros(1)) {
+        // A stray zero or two is damage to UTF-8, not a sign of UTF-16.
+        (even, odd) if (even + odd) * 32 < bytes.len().min(4096) => UTF_8,
         (even, odd) if odd > 2 * even => UTF_16LE,
         (even, odd) if even > 2 * odd => UTF_16BE,
         _ => UTF_8,

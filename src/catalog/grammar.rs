@@ -156,6 +156,10 @@ impl<'a> Rewriter<'a> {
 
     fn schema(&mut self, schema: &Value, path: &str, extent: Extent) -> Value {
         let Value::Object(source) = schema else { return schema.clone() };
+        // Zod writes "absent" so, as one alternative. Loosened, it would let every value through.
+        if !path.is_empty() && (schema["not"] == json!({}) || schema["not"] == true) {
+            return false.into();
+        }
         let is_combined = sources_of_keys(source) > 1;
         let inner = if is_combined { Extent::Part } else { extent };
         let mut node = Map::new();

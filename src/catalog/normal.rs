@@ -155,7 +155,7 @@ impl Normaliser<'_> {
                 return json!({});
             }
         };
-        // Exact capacities keep a large catalog a third smaller.
+        // Exact capacities keep a large catalog small.
         let mut node = Map::with_capacity(source.len());
         for (key, value) in source {
             self.keyword(&mut node, source, key, value, path);
@@ -297,7 +297,9 @@ fn other(key: &str, value: &Value) -> Option<Value> {
         | ("examples", Value::String(_) | Value::Number(_) | Value::Object(_)) => Some(json!([value])),
         ("required", Value::Array(names)) if is_names(value) => {
             let mut seen = std::collections::HashSet::new();
-            Some(names.iter().filter(|name| seen.insert(name.as_str())).cloned().collect())
+            let mut names = names.clone();
+            names.retain(|name| seen.insert(name.clone()));
+            Some(names.into())
         }
         ("enum", Value::Array(members)) if !members.is_empty() => Some(value.clone()),
         ("dependentRequired", Value::Object(map)) if map.values().all(is_names) => Some(value.clone()),

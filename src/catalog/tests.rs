@@ -178,6 +178,7 @@ fn what_the_grammar_can_express_is_enforced() {
     for (schema, good, bad) in [
         (json!({"type": "string", "pattern": "\\d\\d"}), json!("a12b"), json!("a1b")),
         (json!({"type": "int", "maximum": 5}), json!(5), json!(6)),
+        (json!({"anyOf": [{"not": {}}, {"enum": ["a"]}]}), json!("a"), json!("b")),
         (listing("a"), json!({"a": 1}), json!({"b": 1})),
         (json!({"allOf": [listing("a"), listing("b")]}), json!({"a": 1, "b": 2}), json!({"a": 1, "c": 2})),
         (json!({"anyOf": [listing("a"), listing("b")]}), json!({"b": 2}), json!({"a": 1, "b": 2})),

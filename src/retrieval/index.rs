@@ -18,6 +18,7 @@ use crate::digest::Digest;
 const READ_ROWS: usize = 1024;
 /// Rows embedded between two checks for cancellation, and saved together.
 const EMBED_ROWS: usize = 32;
+const LARGE_CATALOG: usize = 10_000;
 const QUIET_FOR: Duration = Duration::from_millis(500);
 
 pub struct Index {
@@ -50,6 +51,9 @@ impl Index {
         let mut index = Self { catalog, embedder, bm25, verbs, vectors, examples };
         let missing = index.read_cached(cache);
         index.embed(&missing, cache, persist, cancelled)?;
+        if index.catalog.len() >= LARGE_CATALOG {
+            release_free_memory();
+        }
         Ok(index)
     }
 
@@ -144,6 +148,15 @@ impl Index {
             cache.put(entries, persist);
         }
         Ok(())
+    }
+}
+
+/// Building leaves megabytes of freed blocks between live ones, which glibc would keep resident.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` takes no pointer and is thread-safe.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 

@@ -15,6 +15,7 @@ use super::*;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role, parse_messages};
 use crate::digest::Digest;
+use crate::measure::cpu_time;
 
 const PLACES: [usize; 4] = [1, 3, 5, 10];
 
@@ -36,7 +37,7 @@ struct Tally {
 fn accuracy() -> Result<()> {
     let embedder = embedder()?;
     let cache = VectorCache::open(&embedder);
-    println!("| Suite | Tag | Cases | First | Top 3 | Top 5 | Top 10 | Split | Median ms |");
+    println!("| Suite | Tag | Cases | First | Top 3 | Top 5 | Top 10 | Split | Median CPU ms |");
     for suite in env::split_paths(&env::var_os("SUITES").unwrap_or("examples/robot".into())) {
         let catalog = Arc::new(Catalog::load(std::slice::from_ref(&suite))?);
         let index = Index::build(catalog, embedder.clone(), &cache, Persist::Disk, &|| false)?;
@@ -55,9 +56,8 @@ fn run_suite(suite: &Path, index: &Index) -> Result<BTreeMap<String, Tally>> {
     let mut tallies = BTreeMap::<String, Tally>::new();
     for line in crate::text::read_text(suite.join("cases.jsonl"), u64::MAX)?.lines() {
         let case: Value = serde_json::from_str(line)?;
-        let started = Instant::now();
-        let ranking = index.rank(&parse_messages(&case["messages"])?, &RankOptions::default())?;
-        let milliseconds = started.elapsed().as_secs_f64() * 1e3;
+        let messages = parse_messages(&case["messages"])?;
+        let (ranking, (_, milliseconds)) = timed(|| index.rank(&messages, &RankOptions::default()))?;
         let place_of = |call: &Value| {
             let tools = ranking.candidates.iter().map(|candidate| &index.catalog().tools()[candidate.tool]);
             let mut matches = tools.map(|tool| {
@@ -92,32 +92,33 @@ fn scale() -> Result<()> {
     let embedder = embedder()?;
     let folder = tempfile::tempdir()?;
     let paths = [synthetic_tools(folder.path(), &embedder)?];
-    let (started, before) = (Instant::now(), resident_mb()?);
-    let catalog = Arc::new(Catalog::load(&paths)?);
-    let (loaded, with_catalog) = (started.elapsed(), resident_mb()?);
+    let before = resident_mb()?;
     let cache = VectorCache::open_in(folder.path(), &embedder);
-    let index = Index::build(catalog, embedder, &cache, Persist::Disk, &|| true)?;
-    println!("catalog: {loaded:.2?}, {} MB", with_catalog - before);
-    println!("with its index: {:.2?}, {} MB", started.elapsed(), resident_mb()? - before);
-    let mut milliseconds = Vec::new();
+    let (index, times) =
+        timed(|| Index::build(Arc::new(Catalog::load(&paths)?), embedder, &cache, Persist::Disk, &|| true))?;
+    let (grown, own) = (resident_mb()? - before, index.bytes() / 1_000_000);
+    println!("reopening: {times:.0?} ms (clock, CPU); {grown} MB more, of which the index is {own}");
+    let (mut clock, mut cpu) = (Vec::new(), Vec::new());
     for line in include_str!("../../examples/robot/cases.jsonl").lines() {
         let messages = parse_messages(&serde_json::from_str::<Value>(line)?["messages"])?;
-        let started = Instant::now();
-        index.rank(&messages, &RankOptions::default())?;
-        milliseconds.push(started.elapsed().as_secs_f64() * 1e3);
+        let (_, times) = timed(|| index.rank(&messages, &RankOptions::default()))?;
+        clock.push(times.0);
+        cpu.push(times.1);
     }
+    println!("median ranking: {:.1?} ms (clock, CPU)", (median(&mut clock), median(&mut cpu)));
+    let long = [Message::new(Role::User, "Stop the arm, then read the log. ".repeat(100_000))];
     println!(
-        "ranking: {:.1} ms at the median, {} MB in all",
-        median(&mut milliseconds),
-        resident_mb()? - before
+        "a message of 3 MB: {:.0?} ms (clock, CPU)",
+        timed(|| index.rank(&long, &RankOptions::default()))?.1
     );
-    let started = Instant::now();
-    index.rank(
-        &[Message::new(Role::User, "Stop the arm, then read the log. ".repeat(100_000))],
-        &RankOptions::default(),
-    )?;
-    println!("a message of 3 MB: {:.0?}", started.elapsed());
     Ok(())
+}
+
+/// The result, with the milliseconds that it took on the clock and on the CPU.
+fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, (f64, f64))> {
+    let (started, cpu_before) = (Instant::now(), cpu_time());
+    let result = work()?;
+    Ok((result, (started.elapsed().as_secs_f64() * 1e3, (cpu_time() - cpu_before).as_secs_f64() * 1e3)))
 }
 
 /// Writes a catalog in the words of the example suite, and fills the cache for it one tool at a time.
