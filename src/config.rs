@@ -14,8 +14,9 @@ use crate::inference::{Device, DeviceChoice, KvType, Prompter};
 use crate::measure::{self, Meter};
 use crate::models::{self, Llm};
 use crate::plan::{self, Budget, Cpus, Plan, Shape, Wishes};
+use crate::policy::{Policy, Scopes};
 use crate::retrieval::Fusion;
-use crate::router::{Indexer, Options, Planner, Router, Strategy};
+use crate::router::{Indexer, Options, Planner, Router, Strategy, Threshold, Thresholds};
 use crate::{mcp, paths, text, upstream};
 
 /// The version of the config file's format.
@@ -44,6 +45,19 @@ pub struct Config {
     #[arg(long, global = true, value_name = "PATH", env = "SHORTLIST_TOOLS")]
     #[serde(deserialize_with = "one_or_many")]
     pub tools: Vec<PathBuf>,
+    /// A file of the values that parameters take, read again when it changes; may be repeated
+    #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_VALUES")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub values: Vec<PathBuf>,
+    /// A file of example requests for each tool, read again when it changes; may be repeated
+    #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_EXAMPLES")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub examples: Vec<PathBuf>,
+    #[command(flatten)]
+    pub scopes: Scopes,
+    /// Also offer the tools of this toolset
+    #[arg(long, global = true, value_name = "NAME", env = "SHORTLIST_TOOLSET")]
+    pub toolset: Option<String>,
     /// The language model: a name from `models list`, or a GGUF file
     #[arg(long, global = true, value_name = "NAME|FILE", env = "SHORTLIST_MODEL")]
     #[serde(deserialize_with = "one_or_many")]
@@ -61,6 +75,10 @@ pub struct Config {
     #[arg(long, global = true, value_name = "N", value_delimiter = ',', env = "SHORTLIST_TOP_K")]
     #[serde(deserialize_with = "one_or_many")]
     pub top_k: Vec<NonZeroUsize>,
+    /// Make no call below this confidence, from 0 to 1; TOOL=N sets one tool's
+    #[arg(long, global = true, value_name = "[TOOL=]N", value_delimiter = ',', env = "SHORTLIST_MIN_CONFIDENCE")]
+    #[serde(deserialize_with = "Threshold::list")]
+    pub min_confidence: Vec<Threshold>,
     /// The weight of embeddings against BM25, from 0 to 1
     #[arg(long, global = true, value_name = "WEIGHT", env = "SHORTLIST_DENSE_WEIGHT")]
     pub dense_weight: Option<f32>,
@@ -134,7 +152,8 @@ impl Config {
         }
         let mut config: Self = toml::from_str(&source).with_context(named)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        config.tools.iter_mut().chain(&mut config.sysfs_root).for_each(|path| *path = folder.join(&path));
+        let files = [&mut config.tools, &mut config.values, &mut config.examples].into_iter().flatten();
+        files.chain(&mut config.sysfs_root).for_each(|path| *path = folder.join(&path));
         config
             .mcp
             .files
@@ -151,11 +170,16 @@ impl Config {
     fn over(self, file: Self) -> Self {
         Self {
             tools: list_or(self.tools, file.tools),
+            values: list_or(self.values, file.values),
+            examples: list_or(self.examples, file.examples),
+            scopes: self.scopes.and(file.scopes),
+            toolset: self.toolset.or(file.toolset),
             model: list_or(self.model, file.model),
             embedder: self.embedder.or(file.embedder),
             strategy: self.strategy.or(file.strategy),
             budget: self.budget.or(file.budget),
             top_k: list_or(self.top_k, file.top_k),
+            min_confidence: [file.min_confidence, self.min_confidence].concat(),
             dense_weight: self.dense_weight.or(file.dense_weight),
             device: self.device.or(file.device),
             threads: self.threads.or(file.threads),
@@ -177,6 +201,7 @@ impl Config {
     fn check(&self) -> Result<()> {
         self.mcp.check()?;
         self.upstream.base()?;
+        self.scopes.check(self.toolset.as_deref())?;
         ensure!(
             self.dense_weight.is_none_or(|w| (0.0..=1.0).contains(&w)),
             "--dense-weight must be from 0 to 1"
@@ -203,6 +228,7 @@ impl Config {
             budget: self.budget.map(NonZeroUsize::get),
             top_k: only(&self.top_k, "--top-k")?.map(|k| k.get()),
             fusion: self.dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
+            min_confidence: Thresholds::default().with(&self.min_confidence),
             ..Options::default()
         })
     }
@@ -215,7 +241,8 @@ impl Config {
     }
 
     pub fn indexer(&self) -> Result<Indexer> {
-        Indexer::load(&models::embedder(self.embedder.as_deref())?)
+        let policy = Policy::load(self.scopes.clone(), self.toolset.clone(), &self.examples, &self.values)?;
+        Indexer::load(&models::embedder(self.embedder.as_deref())?, policy)
     }
 
     pub fn select_device(&self) -> Result<Device> {

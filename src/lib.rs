@@ -18,6 +18,7 @@ mod measure;
 mod models;
 mod paths;
 mod plan;
+mod policy;
 mod retrieval;
 mod router;
 mod text;

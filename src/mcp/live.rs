@@ -37,7 +37,7 @@ impl Source for LiveToolbox {
         }
         let generation = self.pool.as_ref().map_or(0, |pool| *pool.generation().borrow());
         if let Some((_, toolbox)) = built.as_ref().filter(|(of, _)| *of == generation) {
-            return Ok(toolbox.clone());
+            return Ok(self.indexer.current(toolbox, None, &Cancel::default())?);
         }
         let catalog = match &self.pool {
             Some(pool) => pool.catalog(&self.files)?,

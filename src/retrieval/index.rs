@@ -71,6 +71,11 @@ impl Index {
         self.embedder.relatedness(self.vectors.cosine(a, b))
     }
 
+    /// Whether a name or description of the catalog begins with this stem.
+    pub fn is_verb(&self, stem: &str) -> bool {
+        self.verbs.0.contains(stem)
+    }
+
     /// How well each text matches each tool. The texts are embedded together.
     pub(super) fn scores(&self, texts: &[&str]) -> Result<Vec<Scores>> {
         let score = |(text, vector): (&&str, Vec<f32>)| Scores {

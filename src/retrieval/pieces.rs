@@ -41,7 +41,7 @@ pub(super) struct Piece {
 }
 
 /// The stems that the catalog's names and descriptions begin with, which are mostly verbs.
-pub(super) struct Verbs(HashSet<String>);
+pub(super) struct Verbs(pub HashSet<String>);
 
 impl Verbs {
     pub fn of(catalog: &Catalog) -> Self {

@@ -71,6 +71,16 @@ pub struct Ranking {
 impl Index {
     /// Ranks the catalog for the next step of a conversation.
     pub fn rank(&self, messages: &[Message], options: &RankOptions) -> Result<Ranking> {
+        self.rank_with(messages, options, &|_, _| {})
+    }
+
+    /// The same, with `adjust` changing the tools' scores for the request, and for each of its clauses.
+    pub fn rank_with(
+        &self,
+        messages: &[Message],
+        options: &RankOptions,
+        adjust: &dyn Fn(&str, &mut [f32]),
+    ) -> Result<Ranking> {
         if self.catalog().is_empty() {
             return Ok(Ranking::default());
         }
@@ -94,12 +104,14 @@ impl Index {
         let mut clause_winners = Vec::new();
         for (request, is_served) in requests.into_iter().zip(served) {
             let own = &by_piece[request.piece];
-            let scores = ranker.in_context(own.fused(options.fusion), own);
-            clause_winners.push((winner(&scores).0, is_served));
+            let mut scores = ranker.in_context(own.fused(options.fusion), own);
             let text = standalone(&query.request[request.span]).to_owned();
+            adjust(&text, &mut scores);
+            clause_winners.push((winner(&scores).0, is_served));
             clauses.push(Clause { text, is_served, candidates: ranker.candidates(&scores, own) });
         }
         let mut scores = ranker.in_context(ranker.with_pieces(whole, by_piece), whole);
+        adjust(&query.request, &mut scores);
         ranker.promote(&mut scores, &clause_winners);
         Ok(Ranking { candidates: ranker.candidates(&scores, whole), clauses })
     }

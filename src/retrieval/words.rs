@@ -17,14 +17,14 @@ pub(super) fn is_listed(word: &str, list: &str) -> bool {
     list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
 }
 
-pub(super) fn is_function_word(word: &str) -> bool {
+pub fn is_function_word(word: &str) -> bool {
     is_listed(word, FUNCTION_WORDS)
 }
 
 /// The words of `text`, split at punctuation, at camelCase humps, and between letters and digits.
 ///
 /// A run of a script without spaces is one word.
-pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric() && !is_combining_mark(c)).flat_map(|mut run| {
         std::iter::from_fn(move || {
             let (word, rest) = run.split_at(first_boundary(run));
@@ -53,12 +53,12 @@ fn first_boundary(run: &str) -> usize {
 }
 
 /// `getBatteryLevel` as `get battery level`.
-pub(super) fn spoken(identifier: &str) -> String {
+pub fn spoken(identifier: &str) -> String {
     words(identifier).collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
 /// Thai, Lao, Myanmar, Khmer, kana and Han, and Hangul, whose particles join their words.
-pub(super) fn is_unspaced(c: char) -> bool {
+pub fn is_unspaced(c: char) -> bool {
     matches!(c, '\u{e00}'..='\u{eff}' | '\u{1000}'..='\u{109f}' | '\u{1780}'..='\u{17ff}' | '\u{3040}'..='\u{30ff}'
         | '\u{3400}'..='\u{9fff}' | '\u{ac00}'..='\u{d7af}' | '\u{f900}'..='\u{faff}' | '\u{ff66}'..='\u{ff9f}'
         | '\u{20000}'..='\u{3ffff}')
@@ -66,7 +66,7 @@ pub(super) fn is_unspaced(c: char) -> bool {
 
 /// The terms of one word: its stem without case or accents, or for an unspaced script, its characters
 /// and each pair of them.
-pub(super) fn terms(word: &str) -> Vec<String> {
+pub fn terms(word: &str) -> Vec<String> {
     if word.starts_with(is_unspaced) {
         let chars: Vec<char> = word.nfkc().collect();
         return chars.chunks(1).chain(chars.windows(2)).map(String::from_iter).collect();

@@ -10,6 +10,7 @@ mod planner;
 mod request;
 mod search;
 mod shown;
+mod threshold;
 mod toolbox;
 mod turn;
 
@@ -19,6 +20,7 @@ use std::time::Instant;
 pub use self::planner::{Menu, Planner};
 pub use self::request::{Answer, Control, Options, Request, RouteError, Strategy, Thresholds, ToolChoice};
 pub use self::search::Found;
+pub use self::threshold::Threshold;
 pub use self::toolbox::{Indexer, Toolbox};
 use self::turn::Turn;
 use crate::chat::{Message, Role};
@@ -89,7 +91,7 @@ impl Router {
         messages: &[Message],
         cancel: &Cancel,
     ) -> Result<(), RouteError> {
-        let menu = self.planner.menu(toolbox.catalog(), [tool], self.planner.default_budget())?;
+        let menu = self.planner.menu_with_always(toolbox, [tool], self.planner.default_budget())?;
         self.warm(Lane::Short, toolbox, &menu, messages, cancel)
     }
 

@@ -146,6 +146,37 @@ impl Planner {
         Ok(menu)
     }
 
+    /// The same as [`Self::menu`], in the room that the toolbox's always-offered tools leave.
+    pub fn menu_with_always(
+        &self,
+        toolbox: &Toolbox,
+        ranked: impl IntoIterator<Item = usize>,
+        budget: usize,
+    ) -> Result<Menu, RouteError> {
+        let (catalog, always) = (toolbox.catalog(), toolbox.always());
+        if always.is_empty() {
+            return self.menu(catalog, ranked, budget);
+        }
+        let fixed = self.menu(catalog, always.iter().copied(), usize::MAX)?;
+        let crowded = || {
+            RouteError::BadRequest(format!(
+                "the tools of --always take {} tokens, which leaves no room in the budget of {budget}",
+                fixed.tokens()
+            ))
+        };
+        let room = budget.checked_sub(fixed.tokens()).ok_or_else(crowded)?;
+        let ranked: Vec<_> = ranked.into_iter().collect();
+        let others = ranked.iter().copied().filter(|tool| !always.contains(tool));
+        let mut menu = self.menu(catalog, others, room).map_err(|error| match error {
+            RouteError::BadRequest(_) => crowded(),
+            other => other,
+        })?;
+        menu.entries.extend(fixed.entries);
+        menu.entries
+            .sort_by_key(|entry| ranked.iter().position(|&tool| tool == entry.tool).unwrap_or(usize::MAX));
+        Ok(menu)
+    }
+
     /// Every tool, whole.
     pub fn whole(&self, toolbox: &Toolbox) -> Result<Menu> {
         let catalog = toolbox.catalog();

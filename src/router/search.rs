@@ -1,5 +1,6 @@
 //! Retrieval and budgeting without the model's weights.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -38,7 +39,7 @@ pub struct FoundTool {
 }
 
 impl Planner {
-    /// The best tools, up to `options.top_k` of them and within `options.budget`.
+    /// The best tools, up to `options.top_k` of them and within `options.budget`, and those always offered.
     pub fn search(
         &self,
         toolbox: &Toolbox,
@@ -47,10 +48,18 @@ impl Planner {
     ) -> Result<Found, RouteError> {
         let (started, catalog) = (Instant::now(), toolbox.catalog());
         let k = options.top_k.or(options.budget.map(most_tools)).unwrap_or(DEFAULT_TOOLS);
-        let candidates =
-            toolbox.index().rank(messages, &RankOptions { k, fusion: options.fusion })?.candidates;
-        let ranked = candidates.iter().map(|candidate| candidate.tool);
-        let menu = self.menu(catalog, ranked, options.budget.unwrap_or(usize::MAX))?;
+        // An always-offered tool needs its scores, however low it ranks.
+        let scored = if toolbox.always().is_empty() { k } else { catalog.len() };
+        let mut candidates =
+            toolbox.rank(messages, &RankOptions { k: scored, fusion: options.fusion })?.candidates;
+        let wanted = candidates
+            .iter()
+            .enumerate()
+            .filter(|(place, found)| *place < k || toolbox.always().contains(&found.tool));
+        let ranked = wanted.map(|(_, candidate)| candidate.tool);
+        let menu = self.menu_with_always(toolbox, ranked, options.budget.unwrap_or(usize::MAX))?;
+        let offered: HashSet<_> = menu.entries.iter().map(|entry| entry.tool).collect();
+        candidates.retain(|candidate| offered.contains(&candidate.tool));
         let tokens = menu.tokens();
         let found = |(entry, candidate): (MenuEntry, Candidate)| FoundTool {
             name: catalog.tools()[entry.tool].name.clone(),

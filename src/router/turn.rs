@@ -10,6 +10,7 @@ use crate::catalog::{self, Catalog};
 use crate::chat::{Call, Message, Role};
 use crate::inference::{Callable, Calling, Engine, Gate, Job, Lane, Leaning, Output, Prompt, Run};
 use crate::measure::{Finish, Prefix, Record, millis};
+use crate::policy::{Binding, Grounding};
 use crate::retrieval::{Candidate, RankOptions, Ranking};
 
 /// The most calls in one reply.
@@ -102,6 +103,12 @@ impl<'a, 'c> Turn<'a, 'c> {
     fn route(&mut self, catalog_tokens: usize) -> Result<Strategy, RouteError> {
         let (options, catalog) = (self.options, self.catalog());
         let fits = catalog_tokens <= self.budget() && options.top_k.is_none_or(|k| catalog.len() <= k);
+        let is_open = matches!(options.tool_choice, ToolChoice::Auto | ToolChoice::Required)
+            && options.strategy != Strategy::Full
+            && options.ranking.is_none();
+        if is_open && let Some(tool) = self.toolbox.taught(&self.messages) {
+            return self.call(tool);
+        }
         let (strategy, lane, menu) = match (&options.tool_choice, options.strategy) {
             (ToolChoice::Required, _) if catalog.is_empty() => {
                 return Err(RouteError::BadRequest("a tool call is required, but there are no tools".into()));
@@ -109,7 +116,7 @@ impl<'a, 'c> Turn<'a, 'c> {
             (choice, _) if catalog.is_empty() || *choice == ToolChoice::None => {
                 (Strategy::Menu, Lane::Short, Menu::default())
             }
-            (&ToolChoice::Named(tool), _) => (Strategy::Routed, Lane::Short, self.menu([tool])?),
+            (&ToolChoice::Named(tool), _) => return self.call(tool),
             (_, Strategy::Full) => (Strategy::Full, Lane::Full, self.full_menu(catalog_tokens)?),
             (_, Strategy::Auto) if fits => (Strategy::Full, Lane::Short, self.planner.whole(self.toolbox)?),
             (_, Strategy::Auto) => return self.auto(),
@@ -122,6 +129,14 @@ impl<'a, 'c> Turn<'a, 'c> {
         let messages = self.messages.clone();
         self.reply(Step { lane, ..self.step(&messages, menu) })?;
         Ok(strategy)
+    }
+
+    /// Calls `tool`, which the request or an example has named, so that no vote can overrule it.
+    fn call(&mut self, tool: usize) -> Result<Strategy, RouteError> {
+        let messages = self.messages.clone();
+        let step = self.step(&messages, self.menu([tool])?);
+        self.reply_to_menu(Step { gate: Some(Gate::Open), ..step })?;
+        Ok(Strategy::Routed)
     }
 
     fn budget(&self) -> usize {
@@ -138,8 +153,7 @@ impl<'a, 'c> Turn<'a, 'c> {
             });
         }
         let started = Instant::now();
-        let ranking =
-            self.toolbox.index().rank(&self.messages, &RankOptions { k, fusion: self.options.fusion });
+        let ranking = self.toolbox.rank(&self.messages, &RankOptions { k, fusion: self.options.fusion });
         self.retrieval += started.elapsed();
         Ok(ranking?)
     }
@@ -189,6 +203,17 @@ impl<'a, 'c> Turn<'a, 'c> {
 
     /// Runs `step` and adds its text and calls to the answer. Returns how the model leant.
     pub fn reply(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
+        let offered = || step.menu.entries.iter().map(|entry| entry.tool);
+        if step.gate.is_some()
+            && !self.toolbox.always().iter().all(|&tool| offered().any(|t| t == tool))
+        {
+            step.menu = self.planner.menu_with_always(self.toolbox, offered(), self.budget())?;
+        }
+        self.reply_to_menu(step)
+    }
+
+    /// The same, without adding the always-offered tools.
+    fn reply_to_menu(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
         let prompt = self.fitting_prompt(&mut step)?;
         self.record_menu(&step.menu, &prompt);
         let output = self.generate(&step, &prompt)?;
@@ -247,8 +272,15 @@ impl<'a, 'c> Turn<'a, 'c> {
         // After a tool's result the reply is usually text, so no call is guessed.
         let request =
             step.messages.last().filter(|last| last.role == Role::User).map(|last| last.content.as_str());
+        let values = self.toolbox.values(step.messages);
+        let grounding = Grounding::new(&values, self.toolbox.index(), step.messages);
+        let bindings: Vec<_> = step.menu.entries.iter().map(|entry| grounding.bind(entry.tool)).collect();
+        let tools = step.menu.entries.iter().zip(&bindings).map(|(entry, binding)| match binding {
+            Some(binding) => Callable { name: catalog.label(entry.tool), schema: &binding.schema },
+            None => callable(catalog, entry.tool),
+        });
         let calling = step.gate.map(|gate| Calling {
-            tools: step.menu.entries.iter().map(|entry| callable(catalog, entry.tool)).collect(),
+            tools: tools.collect(),
             max_calls: step.max_calls,
             gate,
             request,
@@ -263,8 +295,9 @@ impl<'a, 'c> Turn<'a, 'c> {
         };
         let on_text = &mut self.on_text;
         let mut sink = |text: &str| on_text.iter_mut().for_each(|sink| sink(text));
-        let output = self.engine.generate(step.lane, &job, &mut self.run, &mut sink)?;
+        let mut output = self.engine.generate(step.lane, &job, &mut self.run, &mut sink)?;
         self.answer.text.push_str(&output.text);
+        self.resolve_values(&bindings, &mut output)?;
         if output.cut_off {
             self.answer.record.finish = Finish::Length;
             if output.called {
@@ -280,6 +313,27 @@ impl<'a, 'c> Turn<'a, 'c> {
             reply.and_then(|reply| catalog::validate(schema, &reply)).map_err(broken)?;
         }
         Ok(output)
+    }
+
+    /// A call that names a value outside its list is dropped, and the user is asked for the value.
+    fn resolve_values(
+        &mut self,
+        bindings: &[Option<Binding>],
+        output: &mut Output,
+    ) -> Result<(), RouteError> {
+        let mut question = None;
+        output.calls.retain_mut(|(position, arguments)| {
+            let resolved = bindings[*position].as_ref().map_or(Ok(()), |binding| binding.resolve(arguments));
+            resolved.map_err(|asked| question = Some(asked)).is_ok()
+        });
+        let Some(question) = question else { return Ok(()) };
+        if self.options.tool_choice != ToolChoice::Auto || self.options.format.is_some() {
+            return Err(RouteError::BadRequest(format!("the request names no listed value: {question}")));
+        }
+        let question = if self.answer.text.is_empty() { question } else { format!(" {question}") };
+        self.on_text.iter_mut().for_each(|sink| sink(&question));
+        self.answer.text.push_str(&question);
+        Ok(())
     }
 
     fn validated(&mut self, tool: usize, arguments: Value) -> Result<Call, RouteError> {

@@ -1,0 +1,142 @@
+//! Gives tools the examples of side files and of corrections, and knows a request that repeats one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::corrections::{self, Correction, Corrections};
+use super::watched::{VERSION, Watched, read_versioned};
+use crate::catalog::{Catalog, Tool};
+use crate::retrieval::{spoken, terms};
+
+/// Words that two ways of saying one request may differ in. Any other word can turn its meaning around.
+const COURTESIES: [&str; 5] = ["please", "thanks", "kindly", "hey", "the"];
+const OPENINGS: [&str; 3] = ["can you ", "could you ", "would you "];
+/// No example is longer, so a longer request repeats none.
+const MAX_REQUEST_BYTES: usize = 4000;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SideFile {
+    version: Option<u32>,
+    /// By `NAME` or `SERVER/NAME`.
+    examples: BTreeMap<String, Vec<String>>,
+}
+
+/// The text of a side file with these examples.
+pub fn side_file(examples: BTreeMap<String, Vec<String>>) -> Result<String> {
+    Ok(serde_saphyr::to_string(&SideFile { version: Some(VERSION), examples })?)
+}
+
+/// The side files and the store of corrections.
+#[derive(Default)]
+pub struct Examples {
+    files: Vec<Watched<SideFile>>,
+    corrections: Option<Watched<Vec<Correction>>>,
+}
+
+impl Examples {
+    pub fn load(files: &[PathBuf], corrections: &Corrections) -> Result<Self> {
+        let watch = |path: &PathBuf| Watched::load(path, |path: &Path| read_versioned(path));
+        Ok(Self {
+            files: files.iter().map(watch).collect::<Result<_>>()?,
+            corrections: Some(Watched::load(&corrections.path, corrections::read)?),
+        })
+    }
+
+    pub fn current(&self) -> Lessons {
+        Lessons {
+            files: self.files.iter().map(Watched::current).collect(),
+            corrections: self.corrections.as_ref().map(Watched::current),
+        }
+    }
+}
+
+/// The examples at one moment.
+#[derive(Clone)]
+pub struct Lessons {
+    files: Vec<Arc<SideFile>>,
+    corrections: Option<Arc<Vec<Correction>>>,
+}
+
+impl Lessons {
+    /// Whether no file was read again between the two.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.files.iter().map(Arc::as_ptr).eq(other.files.iter().map(Arc::as_ptr))
+            && self.corrections.as_ref().map(Arc::as_ptr) == other.corrections.as_ref().map(Arc::as_ptr)
+    }
+
+    /// The catalog's tools with their examples. A correction takes its request away from every other tool.
+    pub fn teach(&self, catalog: &Catalog) -> Vec<Arc<Tool>> {
+        let mut examples: Vec<Vec<String>> =
+            catalog.tools().iter().map(|tool| tool.examples.clone()).collect();
+        for (key, texts) in self.files.iter().flat_map(|file| &file.examples) {
+            let texts = texts.iter().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
+            keyed(catalog, key).into_iter().for_each(|tool| examples[tool].extend(texts.clone()));
+        }
+        let corrections = self.corrections.iter().flat_map(|all| all.iter());
+        let corrected: Vec<_> = corrections
+            .filter_map(|correction| {
+                let tool = catalog.find(&correction.tool, correction.server.as_deref())?;
+                Some((tool, &correction.text))
+            })
+            .collect();
+        if !corrected.is_empty() {
+            let taken: HashMap<_, _> = corrected.iter().map(|&(tool, text)| (wording(text), tool)).collect();
+            examples.iter_mut().for_each(|texts| texts.retain(|text| !taken.contains_key(&wording(text))));
+            corrected.into_iter().for_each(|(tool, text)| examples[tool].push(text.clone()));
+        }
+        let taught = |(tool, examples): (&Arc<Tool>, Vec<String>)| {
+            if tool.examples == examples { tool.clone() } else { Arc::new(tool.with_examples(examples)) }
+        };
+        catalog.tools().iter().zip(examples).map(taught).collect()
+    }
+
+    pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
+        let keys = self.files.iter().flat_map(|file| file.examples.keys());
+        let unknown = keys.filter(|key| keyed(catalog, key).is_empty());
+        unknown.map(|key| format!("the examples of {key:?} name no tool of the catalog")).collect()
+    }
+}
+
+fn keyed(catalog: &Catalog, key: &str) -> Vec<usize> {
+    let on_server =
+        key.match_indices('/').filter_map(|(at, _)| catalog.find(&key[at + 1..], Some(&key[..at])));
+    catalog.named(key).iter().copied().chain(on_server).collect()
+}
+
+/// The tool of each example's wording. `None` where several tools claim it.
+pub struct Taught(HashMap<String, Option<usize>>);
+
+impl Taught {
+    pub fn of(catalog: &Catalog) -> Self {
+        let mut tools = HashMap::new();
+        for (position, tool) in catalog.tools().iter().enumerate() {
+            for words in tool.examples.iter().map(|text| wording(text)).filter(|words| !words.is_empty()) {
+                let owner = tools.entry(words).or_insert(Some(position));
+                *owner = owner.filter(|&owner| owner == position);
+            }
+        }
+        Self(tools)
+    }
+
+    pub fn tool(&self, request: &str) -> Option<usize> {
+        if self.0.is_empty() || request.len() > MAX_REQUEST_BYTES {
+            return None;
+        }
+        *self.0.get(&wording(request))?
+    }
+}
+
+/// A request without its case, accents, punctuation, inflection and courtesies.
+///
+/// Embeddings cannot stand in for this: they put "lock the door" and "unlock the door" side by side.
+pub(super) fn wording(text: &str) -> String {
+    let text = spoken(&text.to_lowercase());
+    let text = text.split(' ').filter(|word| !COURTESIES.contains(word)).collect::<Vec<_>>().join(" ");
+    let text = OPENINGS.iter().find_map(|opening| text.strip_prefix(opening)).unwrap_or(&text);
+    text.split(' ').flat_map(terms).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,323 @@
+//! Narrows a tool's grammar to the values that a conversation speaks of, and checks what was decoded.
+//!
+//! A grammar of listed values alone would turn a request for an unknown device into a call for a known
+//! one. So the model may always write the request's other words, and such a call becomes a question.
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value, json};
+
+use super::mention::{IsAction, Mentions, Places, Speech, phrase};
+use super::{Item, List, Values, allows, is_array, is_text};
+use crate::catalog::Tool;
+use crate::chat::{Message, Role};
+use crate::retrieval::{Index, spoken};
+use crate::text::head;
+
+/// How many other turns are searched for what "it" means.
+const EARLIER_TURNS: usize = 6;
+const MAX_UNKNOWN_NAMES: usize = 8;
+/// With more values than this in play, the grammar is left open and only the check applies.
+const MAX_GRAMMAR_VALUES: usize = 100;
+const MAX_SUGGESTIONS: usize = 4;
+const MAX_QUOTED_BYTES: usize = 80;
+
+/// A conversation, ready to bind tools to.
+pub struct Grounding<'a> {
+    values: &'a Values,
+    index: &'a Index,
+    messages: &'a [Message],
+}
+
+/// One parameter that has a list.
+struct Slot<'a> {
+    parameter: &'a str,
+    list: &'a List,
+    /// The values that the tool can take.
+    items: Vec<&'a Item>,
+    mentions: Mentions<'a>,
+    /// The values that the call may have.
+    allowed: Vec<&'a Item>,
+}
+
+/// A tool's parameters that have lists, as one conversation leaves them.
+pub struct Binding<'a> {
+    tool: &'a Tool,
+    slots: Vec<Slot<'a>>,
+    /// The schema to decode under, in place of the tool's own.
+    pub schema: Value,
+}
+
+impl<'a> Grounding<'a> {
+    pub fn new(values: &'a Values, index: &'a Index, messages: &'a [Message]) -> Self {
+        Self { values, index, messages }
+    }
+
+    /// `None` for a tool that no list applies to.
+    pub fn bind(&self, tool: usize) -> Option<Binding<'a>> {
+        let tool = &*self.index.catalog().tools()[tool];
+        let mut seen = HashSet::new();
+        let lists =
+            self.values.lists().flat_map(|list| list.parameters_of(tool).map(move |name| (name, list)));
+        let lists: Vec<_> = lists.filter(|(name, _)| seen.insert(*name)).collect();
+        if lists.is_empty() {
+            return None;
+        }
+        let position = self.messages.iter().rposition(|message| message.role == Role::User);
+        let request = Speech::new(position.map_or("", |position| &self.messages[position].content));
+        let own_words = own_words(tool);
+        // Particles such as "on" and "up" belong to the verb.
+        let is_particle = |stem: &str| stem.len() <= 2 && stem.is_ascii();
+        let is_action =
+            |stem: &str| own_words.contains(stem) || is_particle(stem) || self.index.is_verb(stem);
+        let mut slots: Vec<_> =
+            lists.into_iter().map(|(name, list)| Slot::new(tool, name, list, &request, &is_action)).collect();
+        drop_misplaced(&mut slots, &request);
+        let is_named = slots.iter().any(|slot| !slot.allowed.is_empty());
+        let has_whole_name = slots
+            .iter()
+            .any(|slot| slot.list.items.iter().any(|item| !request.whole(&item.phrases).is_empty()));
+        for slot in &mut slots {
+            slot.allow_from_context(self.messages, position, is_named || has_whole_name);
+        }
+        let mut known: Places = slots.iter().flat_map(|slot| &slot.mentions.places).copied().collect();
+        if is_named {
+            known.extend(slots.iter().flat_map(|slot| request.companions(&slot.items)));
+        }
+        let mut unknown = request.unknown_names(&known, &is_action);
+        unknown.truncate(MAX_UNKNOWN_NAMES);
+        let mut binding = Binding { tool, slots, schema: tool.grammar_schema().schema.clone() };
+        binding.narrow(&unknown);
+        Some(binding)
+    }
+}
+
+/// The stems of the tool's name, description and parameters' names.
+fn own_words(tool: &Tool) -> HashSet<String> {
+    let parameters = tool.schema["properties"].as_object().into_iter().flat_map(Map::keys);
+    let texts = [&tool.name, &tool.description].into_iter().chain(parameters);
+    texts.flat_map(|text| phrase(head(text, 2000))).map(|term| term.stem).collect()
+}
+
+/// "The thermostat in the bedroom" is not the kitchen's thermostat, whatever that is called.
+fn drop_misplaced(slots: &mut [Slot], request: &Speech) {
+    let said_whole = |slot: &Slot| -> Vec<String> {
+        let whole = slot.allowed.iter().filter(|item| !request.whole(&item.phrases).is_empty());
+        whole.map(|item| item.value().to_owned()).collect()
+    };
+    let places: Vec<_> = slots.iter().map(|slot| (slot.parameter, said_whole(slot))).collect();
+    for slot in slots {
+        for (parameter, named) in places.iter().filter(|(_, named)| !named.is_empty()) {
+            let is_there = |item: &&Item| {
+                item.companion(parameter).is_none_or(|own| named.iter().any(|name| name == own))
+            };
+            if !slot.allowed.is_empty() && !slot.allowed.iter().any(is_there) {
+                slot.mentions = Mentions {
+                    near: std::mem::take(&mut slot.allowed),
+                    is_contradicted: true,
+                    ..Mentions::default()
+                };
+            }
+        }
+    }
+}
+
+impl<'a> Slot<'a> {
+    fn new(tool: &Tool, parameter: &'a str, list: &'a List, request: &Speech, is_action: IsAction) -> Self {
+        let items: Vec<_> = list.items.iter().filter(|item| item.suits(tool, parameter)).collect();
+        let mentions = request.mentions(&items, is_action);
+        Self { parameter, list, items, allowed: mentions.best.clone(), mentions }
+    }
+
+    /// Adds the values that tools have returned since the request. If the request leaves the value open,
+    /// adds those of the latest turn that has any, or else the implied one, or the only one.
+    fn allow_from_context(&mut self, messages: &[Message], request: Option<usize>, names_another: bool) {
+        let (before, since) = messages.split_at(request.unwrap_or(0));
+        let results = since.iter().filter(|message| message.role == Role::Tool).take(EARLIER_TURNS);
+        let mut found: Vec<_> = results.flat_map(|message| self.said_in(message)).collect();
+        if self.allowed.is_empty() && !self.mentions.is_contradicted {
+            let near = &self.mentions.near;
+            let agrees =
+                |item: &&Item| near.is_empty() || near.iter().any(|near| near.value() == item.value());
+            let earlier =
+                before.iter().rev().filter(|message| message.role != Role::System).take(EARLIER_TURNS);
+            let recalled =
+                earlier.map(|message| self.said_in(message).into_iter().filter(agrees).collect::<Vec<_>>());
+            let is_implied =
+                |item: &&Item| self.list.implied.as_deref() == Some(item.value()) || self.items.len() == 1;
+            let implied = self.items.iter().copied().filter(is_implied).filter(|_| !names_another).collect();
+            found.extend(recalled.chain([implied]).find(|items| !items.is_empty()).unwrap_or_default());
+        }
+        self.allowed.extend(found);
+    }
+
+    fn said_in(&self, message: &Message) -> Vec<&'a Item> {
+        let arguments = message.calls.iter().map(|call| call.arguments.to_string());
+        let text = arguments.chain([message.content.clone()]).collect::<Vec<_>>().join("\n");
+        let speech = Speech::new(&text);
+        self.items.iter().copied().filter(|item| !speech.whole(&item.phrases).is_empty()).collect()
+    }
+
+    /// The request picks its values by name, so the other ways to pick one have nothing to add.
+    fn is_decisive(&self) -> bool {
+        !self.mentions.best.is_empty() && !self.mentions.may_be_group && !self.list.selectors.is_empty()
+    }
+
+    /// The allowed values that `text` is a name of. The value itself comes before an alias.
+    fn named(&self, text: &str) -> Vec<&'a Item> {
+        let among = |is_name: &dyn Fn(&Item) -> bool| -> Vec<_> {
+            self.allowed.iter().copied().filter(|item| is_name(item)).collect()
+        };
+        let exact = among(&|item| item.value() == text);
+        if !exact.is_empty() {
+            return exact;
+        }
+        let words = phrase(text);
+        let whole = among(&|item| item.phrases.contains(&words));
+        if whole.is_empty() { Speech::new(text).mentions(&self.allowed, &|_| false).best } else { whole }
+    }
+
+    fn question(&self, written: &str) -> String {
+        let mut seen = HashSet::new();
+        let near = self.allowed.iter().chain(&self.mentions.near).map(|item| item.value());
+        let near: Vec<_> = near.filter(|value| seen.insert(*value)).collect();
+        let subject = if self.parameter == "name" { "one".into() } else { spoken(self.parameter) };
+        let is_listed = self.list.items.iter().any(|item| item.phrases.contains(&phrase(written)));
+        let opening = match is_listed
+            || written.trim().is_empty()
+            || near.len() > 1 && !self.mentions.is_contradicted
+        {
+            true => String::new(),
+            false => format!("I do not know \"{}\". ", head(written, MAX_QUOTED_BYTES)),
+        };
+        match &near[..] {
+            [one] => format!("{opening}Do you mean {one}?"),
+            [some @ .., last] if near.len() <= MAX_SUGGESTIONS => {
+                format!("{opening}Do you mean {} or {last}?", some.join(", "))
+            }
+            _ => format!("{opening}Which {subject} do you mean?"),
+        }
+    }
+}
+
+impl Binding<'_> {
+    fn narrow(&mut self, unknown: &[&str]) {
+        let slots = std::mem::take(&mut self.slots);
+        let has_target = slots.iter().any(|slot| !slot.allowed.is_empty());
+        for slot in slots.iter().filter(|slot| slot.allowed.len() <= MAX_GRAMMAR_VALUES) {
+            let names = slot.allowed.iter().flat_map(|item| &item.names).map(String::as_str);
+            let choices: Vec<_> = names.chain(unknown.iter().copied()).flat_map(spellings).collect();
+            if !choices.is_empty() {
+                self.restrict(slot.parameter, choices);
+            } else if has_target {
+                self.forbid(slot.parameter);
+            }
+        }
+        for slot in &slots {
+            let has_own_list = |selector: &str| slots.iter().any(|other| other.parameter == selector);
+            for selector in &slot.list.selectors {
+                let values = |items: &[&Item]| -> Vec<String> {
+                    let values = items.iter().filter_map(|item| item.companion(selector));
+                    values.filter(|value| allows(self.tool, selector, value)).map(String::from).collect()
+                };
+                let differ = |a: &&Item, b: &&Item| {
+                    a.value() == b.value() && a.companion(selector) != b.companion(selector)
+                };
+                let best = &slot.mentions.best;
+                let tells_apart = best.iter().any(|a| best.iter().any(|b| differ(a, b)));
+                match (slot.is_decisive(), tells_apart) {
+                    (true, false) => self.forbid(selector),
+                    (true, true) => {
+                        self.restrict(selector, values(best));
+                        self.require(selector);
+                    }
+                    (false, _) if !has_own_list(selector) => self.restrict(selector, values(&slot.items)),
+                    (false, _) => {}
+                }
+            }
+            if slot.is_decisive() {
+                self.require(slot.parameter);
+            }
+        }
+        self.slots = slots;
+    }
+
+    fn restrict(&mut self, parameter: &str, mut choices: Vec<String>) {
+        let mut seen = HashSet::new();
+        choices.retain(|choice| seen.insert(choice.clone()));
+        let original = &self.tool.schema["properties"][parameter];
+        let Some(property) = self.schema.get_mut("properties").and_then(|all| all.get_mut(parameter)) else {
+            return;
+        };
+        if !choices.is_empty() && is_text(original) {
+            let (most, one) = (choices.len().min(8), json!({"enum": choices}));
+            *property = match is_array(original) {
+                true => json!({"type": "array", "items": one, "minItems": 1, "maxItems": most}),
+                false => one,
+            };
+        }
+    }
+
+    fn is_required(&self, parameter: &str) -> bool {
+        self.schema["required"].as_array().is_some_and(|names| names.iter().any(|name| name == parameter))
+    }
+
+    fn forbid(&mut self, parameter: &str) {
+        if !self.is_required(parameter)
+            && let Some(Value::Object(properties)) = self.schema.get_mut("properties")
+        {
+            properties.shift_remove(parameter);
+        }
+    }
+
+    fn require(&mut self, parameter: &str) {
+        if !self.is_required(parameter) && !self.schema["properties"][parameter].is_null() {
+            let earlier = self.schema["required"].as_array().into_iter().flatten().cloned();
+            self.schema["required"] = earlier.chain([parameter.into()]).collect();
+        }
+    }
+
+    /// Puts each value in place of its alias, and adds what goes with it. The error is a question for the user.
+    pub fn resolve(&self, arguments: &mut Value) -> Result<(), String> {
+        let mut companions = Vec::new();
+        for slot in &self.slots {
+            let written = match arguments.get_mut(slot.parameter) {
+                Some(Value::Array(values)) => &mut values[..],
+                Some(value) => std::slice::from_mut(value),
+                None => continue,
+            };
+            let is_single = written.len() == 1;
+            for value in written {
+                let Some(text) = value.as_str() else { continue };
+                let items = slot.named(text);
+                let item =
+                    items.first().filter(|first| items.iter().all(|item| item.value() == first.value()));
+                let item = item.ok_or_else(|| slot.question(text))?;
+                *value = item.value().into();
+                let is_shared = |with: &&super::Companion| {
+                    is_single
+                        && items.iter().all(|other| other.companion(&with.parameter) == Some(&with.value))
+                };
+                companions.extend(item.with.iter().filter(is_shared));
+            }
+        }
+        for with in companions {
+            let property = &self.tool.schema["properties"][&with.parameter];
+            if is_text(property) && arguments.get(&with.parameter).is_none() {
+                arguments[&with.parameter] =
+                    if is_array(property) { json!([with.value]) } else { json!(with.value) };
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A model that has not seen a name writes it in a style of its own, and its first token must be allowed.
+fn spellings(name: &str) -> [String; 3] {
+    let lower = name.replace('_', " ").to_lowercase();
+    let capitalised = |word: &str| {
+        let mut letters = word.chars();
+        letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect::<String>()
+    };
+    [name.to_owned(), lower.split(' ').map(capitalised).collect::<Vec<_>>().join(" "), lower]
+}

@@ -1,0 +1,203 @@
+//! Lists of the names that parameters take, such as waypoints, rooms and devices.
+//!
+//! A list never enters a prompt. It narrows the grammar to the values that the conversation speaks of, and
+//! a call that names anything else becomes a question: see [`Binding`].
+
+mod binding;
+mod file;
+mod home;
+mod mention;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use serde_json::Value;
+
+pub use self::binding::{Binding, Grounding};
+use self::mention::{Speech, Term, phrase};
+use super::pattern::Pattern;
+use super::watched::Watched;
+use crate::catalog::{Catalog, Tool};
+use crate::chat::{Message, Role};
+use crate::digest::Digest;
+
+/// What a tool gains in retrieval, where scores reach about 1, if it takes a value that the request names.
+const TAKES_VALUE: f32 = 0.1;
+/// What it loses if its enums rule out every value named.
+const REFUSES_VALUE: f32 = -0.2;
+
+/// One value, and all that it is called.
+#[derive(Debug)]
+struct Item {
+    /// The value, then its aliases.
+    names: Vec<String>,
+    phrases: Vec<Vec<Term>>,
+    /// Other arguments that go with it, such as a device's room.
+    with: Vec<Companion>,
+}
+
+#[derive(Debug)]
+struct Companion {
+    parameter: String,
+    value: String,
+    /// Of the value and its aliases.
+    phrases: Vec<Vec<Term>>,
+}
+
+impl Item {
+    /// Each list of names starts with the value.
+    fn new(names: Vec<String>, with: impl IntoIterator<Item = (String, Vec<String>)>) -> Self {
+        let phrases = |names: &[String]| names.iter().map(|name| phrase(name)).collect();
+        let companion = |(parameter, names): (String, Vec<String>)| {
+            Some(Companion { parameter, phrases: phrases(&names), value: names.into_iter().next()? })
+        };
+        Self { phrases: phrases(&names), names, with: with.into_iter().filter_map(companion).collect() }
+    }
+
+    fn value(&self) -> &str {
+        &self.names[0]
+    }
+
+    fn companion(&self, parameter: &str) -> Option<&str> {
+        self.with.iter().find(|with| with.parameter == parameter).map(|with| with.value.as_str())
+    }
+
+    /// Whether the tool's own enums allow this value, and all that goes with it.
+    fn suits(&self, tool: &Tool, parameter: &str) -> bool {
+        let arguments = self.with.iter().map(|with| (with.parameter.as_str(), with.value.as_str()));
+        arguments.chain([(parameter, self.value())]).all(|(parameter, value)| allows(tool, parameter, value))
+    }
+}
+
+#[derive(Debug, Default)]
+struct List {
+    /// Tools, and their parameter that takes these values.
+    parameters: Vec<(Pattern, String)>,
+    except: Option<Pattern>,
+    items: Vec<Item>,
+    /// Parameters that are only other ways to pick a value. Those of the items' companions are among them.
+    selectors: Vec<String>,
+    /// The value that is meant when none is spoken.
+    implied: Option<String>,
+}
+
+impl List {
+    fn parameters_of<'a>(&'a self, tool: &'a Tool) -> impl Iterator<Item = &'a str> {
+        let takes = |(tools, parameter): &&(Pattern, String)| {
+            is_text(&tool.schema["properties"][parameter])
+                && tools.matches(tool)
+                && !self.except.as_ref().is_some_and(|except| except.matches(tool))
+        };
+        self.parameters.iter().filter(takes).map(|(_, parameter)| parameter.as_str())
+    }
+}
+
+/// Where lists come from: the user's files, and Home Assistant's system prompts.
+#[derive(Default)]
+pub struct ValueLists {
+    files: Vec<Watched<Vec<List>>>,
+    /// The lists of the last system prompt, which seldom changes.
+    home: Mutex<Option<(Digest, Arc<Vec<List>>)>>,
+}
+
+impl ValueLists {
+    pub fn load(files: &[PathBuf]) -> Result<Self> {
+        let files = files.iter().map(|path| Watched::load(path, file::read)).collect::<Result<_>>()?;
+        Ok(Self { files, ..Self::default() })
+    }
+
+    /// The lists that hold for a conversation, the files' first.
+    pub fn current(&self, messages: &[Message]) -> Values {
+        let mut lists: Vec<_> = self.files.iter().map(Watched::current).collect();
+        let mut prompts = messages.iter().rev().filter(|message| message.role == Role::System);
+        if let Some(prompt) = prompts.find(|message| home::has_entities(&message.content)) {
+            let key = Digest::of([&prompt.content]);
+            let mut home = self.home.lock().unwrap_or_else(PoisonError::into_inner);
+            home.take_if(|(of, _)| *of != key);
+            lists.push(home.get_or_insert_with(|| (key, Arc::new(home::lists(&prompt.content)))).1.clone());
+        }
+        Values(lists)
+    }
+
+    pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
+        let values = self.current(&[]);
+        let is_idle = |(tools, parameter): &&(Pattern, String)| {
+            let takes =
+                |tool: &Arc<Tool>| tools.matches(tool) && is_text(&tool.schema["properties"][parameter]);
+            !catalog.tools().iter().any(takes)
+        };
+        let idle = values.lists().flat_map(|list| &list.parameters).filter(is_idle);
+        idle.map(|(tools, name)| {
+            format!("no tool {tools} has a text parameter `{name}` for its listed values")
+        })
+        .collect()
+    }
+}
+
+/// The lists of one request.
+pub struct Values(Vec<Arc<Vec<List>>>);
+
+impl Values {
+    fn lists(&self) -> impl Iterator<Item = &List> {
+        self.0.iter().flat_map(|lists| lists.iter())
+    }
+
+    /// Raises the scores of the tools that can take what `request` names.
+    pub fn favour(&self, request: &str, catalog: &Catalog, scores: &mut [f32]) {
+        // A question about a device is often for a tool that takes none, such as one that reports all states.
+        let takes = if request.contains(['?', '？', '؟']) { 0.0 } else { TAKES_VALUE };
+        let gain =
+            |item: &Item, tool, parameter| if item.suits(tool, parameter) { takes } else { REFUSES_VALUE };
+        let mut gains = HashMap::<usize, f32>::new();
+        for list in self.lists() {
+            let named = Speech::new(request).mentions(&list.items.iter().collect::<Vec<_>>(), &|_| true).best;
+            for (position, tool) in catalog.tools().iter().enumerate().filter(|_| !named.is_empty()) {
+                let each =
+                    list.parameters_of(tool).flat_map(|name| named.iter().map(move |item| (name, item)));
+                if let Some(best) = each.map(|(name, item)| gain(item, tool, name)).reduce(f32::max) {
+                    // A tool that is made for another kind of device is no better for taking its room.
+                    let gain = gains.entry(position).or_insert(best);
+                    *gain = if best.min(*gain) < 0.0 { best.min(*gain) } else { best.max(*gain) };
+                }
+            }
+        }
+        gains.into_iter().for_each(|(tool, gain)| scores[tool] += gain);
+    }
+}
+
+fn allows(tool: &Tool, parameter: &str, value: &str) -> bool {
+    choices(&tool.schema["properties"][parameter])
+        .is_none_or(|choices| choices.iter().any(|choice| choice == value))
+}
+
+/// The enum of a parameter or of its items.
+fn choices(property: &Value) -> Option<&Vec<Value>> {
+    forms(property).find_map(|form| form["enum"].as_array().or(form["items"]["enum"].as_array()))
+}
+
+/// A parameter's schema, then its alternatives.
+fn forms(property: &Value) -> impl Iterator<Item = &Value> {
+    let alternatives = ["anyOf", "oneOf"].into_iter().filter_map(|key| property[key].as_array()).flatten();
+    [property].into_iter().chain(alternatives)
+}
+
+fn has_type(schema: &Value, name: &str) -> bool {
+    schema["type"] == name
+        || schema["type"].as_array().is_some_and(|names| names.iter().any(|one| one == name))
+}
+
+/// Whether a parameter takes a string, or an array of them.
+fn is_text(property: &Value) -> bool {
+    let is_string = |schema: &Value| has_type(schema, "string") || schema["enum"][0].is_string();
+    forms(property).any(|form| is_string(form) || is_string(&form["items"]))
+}
+
+fn is_array(property: &Value) -> bool {
+    !forms(property).any(|form| has_type(form, "string"))
+        && forms(property).any(|form| has_type(form, "array"))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,79 @@
+//! Files that are read again when they change.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::text::read_text;
+
+/// The version of every format in this module's care.
+pub const VERSION: u32 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// A file's inode, size and time of change. Absent if the file is.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+/// What one file holds. Asking costs one `stat`, and so needs no thread and misses no change.
+pub struct Watched<T> {
+    path: PathBuf,
+    read: fn(&Path) -> Result<T>,
+    last: Mutex<(Stamp, Arc<T>)>,
+}
+
+impl<T> Watched<T> {
+    pub fn load(path: &Path, read: fn(&Path) -> Result<T>) -> Result<Self> {
+        let last = Mutex::new((stamp(path), Arc::new(read(path)?)));
+        Ok(Self { path: path.into(), read, last })
+    }
+
+    /// The same `Arc` until the file changes. A change that cannot be read is reported once, and ignored.
+    pub fn current(&self) -> Arc<T> {
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = stamp(&self.path);
+        if last.0 != now {
+            last.0 = now;
+            match (self.read)(&self.path) {
+                Ok(contents) => last.1 = Arc::new(contents),
+                Err(error) => eprintln!("warning: {error:#}; its earlier contents stay in use"),
+            }
+        }
+        last.1.clone()
+    }
+}
+
+fn stamp(path: &Path) -> Stamp {
+    // A pipe can be read only once.
+    let file = path.metadata().ok().filter(|file| file.is_file())?;
+    Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+}
+
+/// Reads a YAML or JSON file whose `version`, if it has one, is not newer than ours.
+pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let text = read_text(path, MAX_FILE_BYTES)?;
+    // The version comes first: a newer file's unknown keys are not the cause to report.
+    let version = parse(&text).map_or(VERSION, |header: Header| header.version);
+    let name = path.display();
+    ensure!(version <= VERSION, "{name} has version {version}, and this shortlist reads up to {VERSION}");
+    parse(&text).with_context(|| format!("in {name}"))
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    if let Ok(json) = serde_json::from_str(text) {
+        return Ok(json);
+    }
+    ensure!(!text.trim().is_empty(), "the file is empty");
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! { max_events: 4_000_000, max_nodes: 2_000_000 },
+    };
+    Ok(serde_saphyr::from_str_with_options(text, options)?)
+}
