@@ -76,7 +76,13 @@ pub struct Config {
     #[serde(deserialize_with = "one_or_many")]
     pub top_k: Vec<NonZeroUsize>,
     /// Make no call below this confidence, from 0 to 1; TOOL=N sets one tool's
-    #[arg(long, global = true, value_name = "[TOOL=]N", value_delimiter = ',', env = "SHORTLIST_MIN_CONFIDENCE")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "[TOOL=]N",
+        value_delimiter = ',',
+        env = "SHORTLIST_MIN_CONFIDENCE"
+    )]
     #[serde(deserialize_with = "Threshold::list")]
     pub min_confidence: Vec<Threshold>,
     /// The weight of embeddings against BM25, from 0 to 1

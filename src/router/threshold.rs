@@ -28,7 +28,9 @@ impl Threshold {
     pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Self>, D::Error> {
         let list = match Value::deserialize(input)? {
             Value::Null => Ok(Vec::new()),
-            Value::Object(table) => table.iter().map(|(tool, value)| Self::new(tool, value.as_f64())).collect(),
+            Value::Object(table) => {
+                table.iter().map(|(tool, value)| Self::new(tool, value.as_f64())).collect()
+            }
             value => Self::new(ALL, value.as_f64()).map(|all| vec![all]),
         };
         list.map_err(D::Error::custom)

@@ -204,9 +204,7 @@ impl<'a, 'c> Turn<'a, 'c> {
     /// Runs `step` and adds its text and calls to the answer. Returns how the model leant.
     pub fn reply(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
         let offered = || step.menu.entries.iter().map(|entry| entry.tool);
-        if step.gate.is_some()
-            && !self.toolbox.always().iter().all(|&tool| offered().any(|t| t == tool))
-        {
+        if step.gate.is_some() && !self.toolbox.always().iter().all(|&tool| offered().any(|t| t == tool)) {
             step.menu = self.planner.menu_with_always(self.toolbox, offered(), self.budget())?;
         }
         self.reply_to_menu(step)
