@@ -51,7 +51,7 @@ pub enum Gate<'a> {
     Model,
     /// Nobody: it does.
     Open,
-    /// This test, at the reply's first token.
+    /// This test, at the reply's first token. If it fails, the reply is empty.
     If(&'a dyn Fn(&Leaning) -> bool),
 }
 
@@ -200,17 +200,20 @@ impl<'a> Decoder<'a> {
         let at_start = self.stream.is_blank();
         let mut openings = Openings::new(self.calls.as_mut(), text)?;
         if let (Some(calling), Some((token, margin))) = (&self.job.calling, openings.margin(logits)) {
-            let first = self.leaning.is_none();
             let leaning = self.leaning.get_or_insert_with(|| Leaning { margin, state: state() });
             // After some text, only a special token is unmistakably a call.
             let may_call = at_start || (self.vocab.is_special(token) && formatted.is_none());
             let calls = match calling.gate {
                 Gate::Model => may_call && margin >= 0.0,
                 Gate::Open => true,
-                Gate::If(test) => first && test(leaning),
+                Gate::If(test) => test(leaning),
             };
             if calls {
                 return self.push_call(token);
+            }
+            if matches!(calling.gate, Gate::If(_)) {
+                self.finished = true;
+                return Ok(());
             }
         }
         if !at_start || openings.text.is_zero() {

@@ -236,7 +236,8 @@ impl Engine {
         run.usage.completion_tokens += decoder.sequence().len() - job.prompt.tokens.len();
         let output = decoder.finish()?;
         let (context, cache) = lane.with_room(0)?;
-        cache.store(context, job.prompt, run, false);
+        // After a refusal, the same prompt is asked for its text.
+        cache.store(context, job.prompt, run, !output.called && output.text.is_empty());
         let prefill = prefill.unwrap_or_default();
         run.usage.prefill += prefill;
         run.usage.decode += started.elapsed() - prefill;

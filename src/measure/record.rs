@@ -14,11 +14,14 @@ pub struct Record {
     pub model: String,
     pub device: String,
     pub finish: Finish,
-    /// The chance that the call is right. Absent until it is calibrated.
+    /// The chance that the right tool was called. Absent where that is not calibrated.
     pub confidence: Option<f32>,
     pub catalog_tools: usize,
     /// The tools that the model was shown.
     pub menu: Vec<String>,
+    /// Other tools that the model appraised, one at a time, before it answered.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub considered: Vec<String>,
     pub menu_tokens: usize,
     /// What the prompt would have held with every tool in it.
     pub full_prompt_tokens: usize,

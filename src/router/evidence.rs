@@ -33,14 +33,7 @@ fn write_evidence() -> anyhow::Result<()> {
         let case: Value = serde_json::from_str(line)?;
         let request = Request { messages: parse_messages(&case["messages"])?, ..Request::default() };
         let opens = request.messages.iter().filter(|message| message.role != Role::System).count() == 1;
-        let mut turn = Turn::new(
-            &mut router.engine,
-            &router.planner,
-            &toolbox,
-            &request,
-            Control::default(),
-            Record::default(),
-        );
+        let mut turn = Turn::new(&mut router, &toolbox, &request, Control::default(), Record::default());
         let mut tools: Vec<_> =
             turn.rank(toolbox.catalog().len())?.candidates.into_iter().enumerate().collect();
         let is_right = |tool| case["expect"][0]["name"] == toolbox.catalog().label(tool);

@@ -6,6 +6,7 @@
 mod auto;
 #[cfg(test)]
 mod evidence;
+mod judge;
 mod planner;
 mod request;
 mod search;
@@ -13,10 +14,12 @@ mod shown;
 mod threshold;
 mod toolbox;
 mod turn;
+mod unsaid;
 
 use std::sync::Arc;
 use std::time::Instant;
 
+use self::judge::Judge;
 pub use self::planner::{Menu, Planner};
 pub use self::request::{Answer, Control, Options, Request, RouteError, Strategy, Thresholds, ToolChoice};
 pub use self::search::Found;
@@ -31,6 +34,7 @@ use crate::models::Llm;
 /// A loaded model. It serves one request at a time.
 pub struct Router {
     engine: Engine,
+    judge: Judge,
     planner: Arc<Planner>,
     meter: Meter,
     model: String,
@@ -42,7 +46,15 @@ impl Router {
         let _busy = meter.begin();
         let engine = Engine::load(llm, settings)?;
         let planner = Arc::new(Planner::new(engine.prompter().clone(), llm.budget));
-        Ok(Self { engine, planner, meter, model: llm.name.clone(), device: settings.device.to_string() })
+        let judge = Judge::of_model(&engine.model_name());
+        Ok(Self {
+            engine,
+            judge,
+            planner,
+            meter,
+            model: llm.name.clone(),
+            device: settings.device.to_string(),
+        })
     }
 
     pub fn planner(&self) -> &Arc<Planner> {
@@ -71,8 +83,7 @@ impl Router {
             call_format: self.engine.prompter().call_format().into(),
             ..Record::default()
         };
-        let answered =
-            Turn::new(&mut self.engine, &self.planner, toolbox, request, control, record).run(catalog_tokens);
+        let answered = Turn::new(self, toolbox, request, control, record).run(catalog_tokens);
         self.engine.end_request();
         let reading = span.end();
         let mut answer = answered?;

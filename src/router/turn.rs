@@ -4,8 +4,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::judge::Judge;
 use super::planner::most_tools;
 use super::{Answer, Control, Menu, Options, Planner, Request, RouteError, Strategy, ToolChoice, Toolbox};
+use super::{Router, Thresholds, unsaid};
 use crate::catalog::{self, Catalog};
 use crate::chat::{Call, Message, Role};
 use crate::inference::{Callable, Calling, Engine, Gate, Job, Lane, Leaning, Output, Prompt, Run};
@@ -21,14 +23,15 @@ const REPLY_ROOM_TOKENS: usize = 64;
 pub(super) struct Turn<'a, 'c> {
     engine: &'a mut Engine,
     planner: &'a Planner,
-    toolbox: &'a Toolbox,
+    pub judge: &'a Judge,
+    pub toolbox: &'a Toolbox,
     pub options: &'a Options,
     /// The conversation, with past calls under the names that the model knows.
     pub messages: Vec<Message>,
     on_text: Option<&'c mut dyn FnMut(&str)>,
     run: Run,
     retrieval: Duration,
-    /// The tokens of the last prompt, apart from its tools.
+    /// The tokens of the first prompt with a menu, apart from its tools.
     frame_tokens: usize,
     pub answer: Answer,
 }
@@ -45,8 +48,7 @@ pub(super) struct Step<'a> {
 
 impl<'a, 'c> Turn<'a, 'c> {
     pub fn new(
-        engine: &'a mut Engine,
-        planner: &'a Planner,
+        router: &'a mut Router,
         toolbox: &'a Toolbox,
         request: &'a Request,
         control: Control<'c>,
@@ -59,8 +61,9 @@ impl<'a, 'c> Turn<'a, 'c> {
             }
         }
         Self {
-            engine,
-            planner,
+            engine: &mut router.engine,
+            planner: &router.planner,
+            judge: &router.judge,
             toolbox,
             options: &request.options,
             messages,
@@ -77,9 +80,17 @@ impl<'a, 'c> Turn<'a, 'c> {
     }
 
     pub fn run(mut self, catalog_tokens: usize) -> Result<Answer, RouteError> {
+        let Thresholds { all, by_tool } = &self.options.min_confidence;
+        if !self.judge.is_calibrated() && by_tool.values().chain([all]).any(|&threshold| threshold > 0.0) {
+            return Err(RouteError::BadRequest(format!(
+                "confidence is not calibrated for {}, so no threshold can be set",
+                self.answer.record.model
+            )));
+        }
         let strategy = self.route(catalog_tokens)?;
         let (record, usage) = (&mut self.answer.record, &self.run.usage);
         record.strategy = strategy.to_string();
+        record.considered.retain(|tool| !record.menu.contains(tool));
         record.full_prompt_tokens =
             self.frame_tokens + if record.menu.is_empty() { 0 } else { catalog_tokens };
         record.prompt_tokens = usage.prompt_tokens;
@@ -96,6 +107,7 @@ impl<'a, 'c> Turn<'a, 'c> {
         } else if !self.answer.calls.is_empty() {
             record.finish = Finish::ToolCalls;
         }
+        record.confidence = record.confidence.filter(|_| !self.answer.calls.is_empty());
         Ok(self.answer)
     }
 
@@ -120,6 +132,7 @@ impl<'a, 'c> Turn<'a, 'c> {
             (_, Strategy::Full) => (Strategy::Full, Lane::Full, self.full_menu(catalog_tokens)?),
             (_, Strategy::Auto) if fits => (Strategy::Full, Lane::Short, self.planner.whole(self.toolbox)?),
             (_, Strategy::Auto) => return self.auto(),
+            (_, Strategy::Routed) if self.toolbox.always().is_empty() => return self.routed(),
             (_, strategy) => {
                 let k = if strategy == Strategy::Routed { 1 } else { most_tools(self.budget()) };
                 let ranking = self.rank(k)?;
@@ -128,6 +141,7 @@ impl<'a, 'c> Turn<'a, 'c> {
         };
         let messages = self.messages.clone();
         self.reply(Step { lane, ..self.step(&messages, menu) })?;
+        self.withhold_doubtful_calls(&messages)?;
         Ok(strategy)
     }
 
@@ -180,7 +194,12 @@ impl<'a, 'c> Turn<'a, 'c> {
             ToolChoice::Auto | ToolChoice::None => Some(Gate::Model),
             ToolChoice::Required | ToolChoice::Named(_) => Some(Gate::Open),
         };
-        let max_calls = if self.options.parallel_calls { MAX_CALLS } else { 1 };
+        // One tool without parameters has one possible call, which is then known without being decoded.
+        let takes_nothing = |tool: usize| {
+            self.catalog().tools()[tool].schema["properties"].as_object().is_none_or(|map| map.is_empty())
+        };
+        let only_call = matches!(&menu.entries[..], [entry] if takes_nothing(entry.tool));
+        let max_calls = if self.options.parallel_calls && !only_call { MAX_CALLS } else { 1 };
         Step { messages, menu, lane: Lane::Short, gate, max_calls }
     }
 
@@ -193,6 +212,7 @@ impl<'a, 'c> Turn<'a, 'c> {
     ) -> Result<(Leaning, f32), RouteError> {
         let menu = self.menu([tool])?;
         let prompt = self.planner.prompt(self.toolbox, messages, &menu)?;
+        self.note_considered(&menu);
         let words = if read_words {
             self.engine.prompter().request_span(&prompt, messages, &menu.shown())?
         } else {
@@ -211,13 +231,29 @@ impl<'a, 'c> Turn<'a, 'c> {
     }
 
     /// The same, without adding the always-offered tools.
-    fn reply_to_menu(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
+    pub fn reply_to_menu(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
         let prompt = self.fitting_prompt(&mut step)?;
-        self.record_menu(&step.menu, &prompt);
         let output = self.generate(&step, &prompt)?;
+        if output.called || !matches!(step.gate, Some(Gate::If(_))) || output.cut_off {
+            self.record_menu(&step.menu, &prompt);
+        } else {
+            self.note_considered(&step.menu);
+        }
         let mut repeated = false;
-        for (position, arguments) in output.calls {
-            let call = self.validated(step.menu.entries[position].tool, arguments)?;
+        for (position, arguments) in &output.calls {
+            let tool = step.menu.entries[*position].tool;
+            if self.asks_for_values()
+                && let Some(question) = unsaid::question(
+                    &self.catalog().tools()[tool],
+                    arguments,
+                    &self.messages,
+                    |key, value| output.certainty(key, value),
+                )
+            {
+                self.say(&question);
+                continue;
+            }
+            let call = self.validated(tool, arguments.clone())?;
             let again = self.options.tool_choice == ToolChoice::Auto && self.is_answered(&call);
             repeated |= again;
             if !again && !self.answer.calls.contains(&call) {
@@ -250,8 +286,17 @@ impl<'a, 'c> Turn<'a, 'c> {
         }
     }
 
+    /// Records `tool` as the menu, for a request that was offered it and declined.
+    pub fn record_offer(&mut self, messages: &[Message], tool: usize) -> Result<(), RouteError> {
+        let menu = self.menu([tool])?;
+        self.record_menu(&menu, &self.planner.prompt(self.toolbox, messages, &menu)?);
+        Ok(())
+    }
+
     fn record_menu(&mut self, menu: &Menu, prompt: &Prompt) {
-        self.frame_tokens = prompt.token_count().saturating_sub(menu.tokens());
+        if self.answer.record.menu.is_empty() {
+            self.frame_tokens = prompt.token_count().saturating_sub(menu.tokens());
+        }
         let record = &mut self.answer.record;
         record.menu_tokens = record.menu_tokens.max(menu.tokens());
         record.warnings.extend(menu.warnings.iter().cloned());
@@ -328,10 +373,30 @@ impl<'a, 'c> Turn<'a, 'c> {
         if self.options.tool_choice != ToolChoice::Auto || self.options.format.is_some() {
             return Err(RouteError::BadRequest(format!("the request names no listed value: {question}")));
         }
-        let question = if self.answer.text.is_empty() { question } else { format!(" {question}") };
-        self.on_text.iter_mut().for_each(|sink| sink(&question));
-        self.answer.text.push_str(&question);
+        self.say(&question);
         Ok(())
+    }
+
+    /// Whether a question may stand in for a call. The other strategies leave all to the model.
+    fn asks_for_values(&self) -> bool {
+        let Options { strategy, tool_choice, format, .. } = self.options;
+        *strategy == Strategy::Auto && *tool_choice == ToolChoice::Auto && format.is_none()
+    }
+
+    /// Adds a sentence of the router's own to the reply.
+    pub fn say(&mut self, sentence: &str) {
+        let sentence = format!("{}{sentence}", if self.answer.text.is_empty() { "" } else { " " });
+        self.on_text.iter_mut().for_each(|sink| sink(&sentence));
+        self.answer.text.push_str(&sentence);
+    }
+
+    fn note_considered(&mut self, menu: &Menu) {
+        let considered = &mut self.answer.record.considered;
+        for entry in &menu.entries {
+            if !considered.contains(&entry.shown.name) {
+                considered.push(entry.shown.name.clone());
+            }
+        }
     }
 
     fn validated(&mut self, tool: usize, arguments: Value) -> Result<Call, RouteError> {
