@@ -87,6 +87,15 @@ pub(super) fn pieces(message: &str, verbs: &Verbs) -> Vec<Piece> {
     if pieces.len() > 1 { pieces } else { Vec::new() }
 }
 
+/// A message without a closing ", not ...". That names the very tool that is not wanted.
+pub(super) fn without_rejected_alternative(message: &str) -> &str {
+    let last = boundaries(message).into_iter().map(|(offset, _)| offset).next_back();
+    let is_rejection = |&offset: &usize| {
+        words(standalone(&message[offset..])).next().is_some_and(|word| is_listed(word, "not"))
+    };
+    last.filter(is_rejection).map_or(message, |offset| standalone(&message[..offset]))
+}
+
 /// A run of pieces as a request by itself, without the words and marks that joined it to the others.
 pub(super) fn standalone(text: &str) -> &str {
     let is_joint = |c: char| c.is_whitespace() || ",;，；、".contains(c);
@@ -163,6 +172,12 @@ mod tests {
             cut("First, feed the cat and then lock the door, dim the lamp. What's the time? 开灯，关门"),
             ["First, feed the cat", "lock the door", "dim the lamp.", "What's the time?", "开灯", "关门"]
         );
+    }
+
+    #[test]
+    fn a_rejected_alternative_is_dropped() {
+        assert_eq!(without_rejected_alternative("Wash the car, not the van."), "Wash the car");
+        assert_eq!(without_rejected_alternative("Say \"yes, not no\""), "Say \"yes, not no\"");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What to search for, taken from a conversation. Its size is bounded, whatever the conversation's.
 
+use super::pieces::without_rejected_alternative;
 use super::words::spoken;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
@@ -41,7 +42,7 @@ impl Query {
         let asks =
             |message: &Message| message.role == Role::Assistant && message.content.contains(['?', '？', '؟']);
         Self {
-            request: bounded(request),
+            request: without_rejected_alternative(&bounded(request)).to_owned(),
             context: context(before, since),
             is_reply: before.iter().rfind(|message| message.role != Role::System).is_some_and(asks),
             has_results: since.iter().any(|message| message.role == Role::Tool),
