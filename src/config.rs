@@ -17,7 +17,8 @@ use crate::plan::{self, Budget, Cpus, Plan, Shape, Wishes};
 use crate::policy::{Policy, Scopes};
 use crate::retrieval::Fusion;
 use crate::router::{Indexer, Options, Planner, Router, Strategy, Threshold, Thresholds};
-use crate::{mcp, paths, text, upstream};
+use crate::upstream::{self, Upstream};
+use crate::{mcp, paths, text};
 
 /// The version of the config file's format.
 const VERSION: i64 = 1;
@@ -271,6 +272,12 @@ impl Config {
     /// The language model, pulled if it is missing.
     pub fn llm(&self, device: &Device) -> Result<Llm> {
         models::llm(self.model_name()?, self.is_accelerated(device))
+    }
+
+    /// The server of `--upstream`, if there is one.
+    pub fn upstream(&self, meter: &Meter) -> Result<Option<Upstream>> {
+        let connect = |base| Upstream::new(base, &self.upstream, self.planner()?, meter.clone());
+        self.upstream.base()?.map(connect).transpose()
     }
 
     /// Reads the model's vocabulary, but not its weights.

@@ -9,10 +9,9 @@ use anyhow::Result;
 use tokio::runtime::{self, Runtime};
 
 use super::input::printable;
-use crate::catalog::Tool;
 use crate::chat::Call;
 use crate::config::Config;
-use crate::mcp::{self, Executed, Execution, LiveToolbox, Permit, Source};
+use crate::mcp::{Executed, Execution, LiveToolbox, Source};
 use crate::measure::Meter;
 use crate::router::{Answer, Control, Request, Router, Toolbox};
 use crate::upstream::Upstream;
@@ -20,7 +19,6 @@ use crate::upstream::Upstream;
 pub struct Answerer {
     model: Model,
     tools: LiveToolbox,
-    settings: mcp::Settings,
     pub meter: Meter,
 }
 
@@ -35,8 +33,7 @@ impl Answerer {
         let _loading = meter.begin();
         let tools = super::live_toolbox(config)?;
         let toolbox = super::first_toolbox(&tools)?;
-        let model = if config.upstream.url.is_some() {
-            let upstream = Upstream::new(&config.upstream, config.planner()?, meter.clone())?;
+        let model = if let Some(upstream) = config.upstream(&meter)? {
             upstream.planner().catalog_tokens(&toolbox)?;
             let runtime = runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
             Model::Upstream(upstream.into(), runtime)
@@ -45,24 +42,19 @@ impl Answerer {
             router.planner().catalog_tokens(&toolbox)?;
             Model::Local(router.into())
         };
-        Ok(Self { model, tools, settings: config.mcp.clone(), meter })
+        Ok(Self { model, tools, meter })
     }
 
     /// The answer, and with `--execute` the calls that led to it.
     pub fn answer(&mut self, request: &Request) -> Result<(Answer, Option<Vec<Executed>>)> {
         let toolbox = self.tools.toolbox()?;
-        let Some(pool) = self.tools.pool().filter(|_| self.settings.executes()) else {
+        let Some(pool) = self.tools.pool().filter(|pool| pool.settings.executes()) else {
             return Ok((self.model.answer(&toolbox, request.clone())?, None));
-        };
-        let permit = |tool: &Tool, call: &Call| match () {
-            () if !pool.serves(tool) => Permit::Return,
-            () if self.settings.allows(tool) || is_confirmed(call) => Permit::Run,
-            () => Permit::Refuse,
         };
         let model = |request| ready(tokio::task::block_in_place(|| self.model.answer(&toolbox, request)));
         let mut execution = Execution::new(pool, &toolbox, &self.meter, request.clone());
-        match (pool.block_on(execution.run(model, permit)), execution.transcript.effects()) {
-            (Ok(answer), _) => Ok((answer, Some(execution.transcript.executed))),
+        match (pool.block_on(execution.run(model, is_confirmed)), execution.effects()) {
+            (Ok(answer), _) => Ok((answer, Some(execution.executed))),
             (Err(error), Some(effects)) => Err(error.context(effects)),
             (Err(error), None) => Err(error),
         }

@@ -42,9 +42,15 @@ impl<S: Sync> FromRequest<S> for Body {
 
     /// The content type is not checked: `curl -d` sends a wrong one, and the guard keeps web pages out.
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let bytes = tokio::time::timeout(BODY_TIME, read(request)).await;
-        Self::parse(&bytes.map_err(|_| ApiError::SlowBody(BODY_TIME.as_secs()))??).map_err(ApiError::bad)
+        Self::parse(&bytes(request).await?).map_err(ApiError::bad)
     }
+}
+
+/// A body within the limits on size and time.
+pub async fn bytes(request: Request) -> Result<Vec<u8>, ApiError> {
+    tokio::time::timeout(BODY_TIME, read(request))
+        .await
+        .map_err(|_| ApiError::SlowBody(BODY_TIME.as_secs()))?
 }
 
 async fn read(request: Request) -> Result<Vec<u8>, ApiError> {

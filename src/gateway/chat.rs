@@ -1,5 +1,7 @@
 //! One chat request, whatever its protocol: from admission, through the model thread, to its events.
 
+mod relay;
+
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,6 +10,7 @@ use futures_util::stream::{self, Stream, StreamExt};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
+use self::relay::Relay;
 use super::admission::Ticket;
 use super::error::ApiError;
 use super::tools::{self, Indexing, Offer, ToolList};
@@ -41,6 +44,8 @@ pub struct ChatRequest {
     pub options: Options,
     /// Answer with the full list too.
     pub compare: bool,
+    /// Only an upstream server has more than one.
+    pub model: Option<String>,
 }
 
 pub enum ChatEvent {
@@ -126,13 +131,17 @@ impl Gateway {
     pub async fn chat(self: &Arc<Self>, chat: ChatRequest) -> Result<ChatEvents, ApiError> {
         let (sender, events) = mpsc::unbounded_channel();
         if let Some(reply) = self.fixed_reply(&chat)? {
+            let reply = self.run_phrase(reply, &chat).await?;
             self.recorder.record(&reply, &chat.messages, chat.tools.as_ref());
+            if !reply.answer.text.is_empty() {
+                _ = sender.send(Ok(ChatEvent::Text(reply.answer.text.clone())));
+            }
             _ = sender.send(Ok(ChatEvent::Done(reply.into())));
             return Ok(ChatEvents { events, ticket: None });
         }
         let ticket = self.chats.admit()?;
-        let (offer, indexing) = self.tools.offer(chat.tools.as_ref(), &ticket).await?;
-        let (tools, compare) = (chat.tools.clone(), chat.compare);
+        let (offer, indexing) = self.tools.offer(chat.tools.as_ref(), self.offers(), &ticket).await?;
+        let (tools, compare, model) = (chat.tools.clone(), chat.compare, chat.model.clone());
         let job = Job {
             gateway: self.clone(),
             request: chat.into_request(offer.toolbox.catalog())?,
@@ -143,7 +152,12 @@ impl Gateway {
             arrived: ticket.arrived,
             cancel: ticket.cancel.clone(),
         };
-        self.worker.submit(ticket.cancel.clone(), ticket.deadline, move |router| job.run(router, &sender));
+        if self.relays() {
+            tokio::spawn(Relay { job, model, deadline: ticket.deadline, events: sender }.run());
+        } else {
+            self.worker
+                .submit(ticket.cancel.clone(), ticket.deadline, move |router| job.run(router, &sender));
+        }
         Ok(ChatEvents { events, ticket: Some(ticket) })
     }
 
@@ -184,7 +198,7 @@ impl Gateway {
 
 impl ChatRequest {
     fn into_request(self, catalog: &Catalog) -> Result<Request, ApiError> {
-        let Self { messages, tools, choice, mut options, compare } = self;
+        let Self { messages, tools, choice, mut options, compare, .. } = self;
         let is_side_task = tools.is_none()
             && messages.last().is_some_and(|m| m.role == Role::User && m.content.starts_with(SIDE_TASK));
         // Such a client did not ask for the served tools, and could do nothing with a call.

@@ -35,6 +35,11 @@ pub enum ApiError {
     InvalidReply(String),
     #[error("{0}")]
     Internal(String),
+    #[error("{message}")]
+    Upstream { status: StatusCode, message: String, retry_after: Option<u64> },
+    /// Calls were run before it failed, so its status is one that no client retries.
+    #[error("{0}")]
+    AfterCalls(String),
 }
 
 impl ApiError {
@@ -60,6 +65,8 @@ impl ApiError {
             Self::InvalidReply(_) => (StatusCode::UNPROCESSABLE_ENTITY, "invalid_reply"),
             Self::Busy(_) => (StatusCode::TOO_MANY_REQUESTS, "busy"),
             Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+            Self::Upstream { status, .. } => (*status, "upstream_error"),
+            Self::AfterCalls(_) => (StatusCode::FAILED_DEPENDENCY, "failed_after_calls"),
             Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
             Self::Deadline => (StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded"),
         }
@@ -89,6 +96,9 @@ impl ApiError {
     pub fn response(&self, path: &str) -> Response {
         let body = if path.starts_with("/api/") { self.ollama_body() } else { self.openai_body() };
         let mut response = (self.status_and_code().0, Json(body)).into_response();
+        if let Self::Upstream { retry_after: Some(seconds), .. } = self {
+            response.headers_mut().insert(header::RETRY_AFTER, (*seconds).into());
+        }
         let (name, value) = match self {
             Self::Busy(_) => (header::RETRY_AFTER, "1"),
             Self::Stopping => (header::RETRY_AFTER, "5"),

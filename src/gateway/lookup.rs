@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::Gateway;
 use super::body::{self, Body};
 use super::error::ApiError;
+use super::mcp::Offers;
 use crate::chat::{Message, Role, parse_messages};
 use crate::retrieval::Embedder;
 use crate::router::{Found, Options};
@@ -23,7 +24,8 @@ const BATCH: usize = 8;
 pub async fn search(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Json<Found>, ApiError> {
     let (messages, options) = query(&body.fields, &gateway.options).map_err(ApiError::bad)?;
     let ticket = gateway.lookups.admit()?;
-    let (offer, _) = gateway.tools.offer(body.tools.as_ref(), &ticket).await?;
+    let (offer, _) =
+        gateway.tools.offer(body.tools.as_ref(), Offers::all(gateway.tools.served()), &ticket).await?;
     if offer.toolbox.catalog().is_empty() {
         return Err(ApiError::bad("there are no tools to search: send `tools`, or serve with --tools"));
     }

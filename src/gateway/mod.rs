@@ -11,8 +11,10 @@ mod compare;
 mod dashboard;
 mod error;
 mod guard;
+mod hidden;
 pub mod log;
 mod lookup;
+mod mcp;
 mod ollama;
 mod openai;
 mod phrases;
@@ -23,6 +25,7 @@ mod settings;
 mod stats;
 mod status;
 mod tools;
+mod upstream;
 mod warm_up;
 mod worker;
 
@@ -35,6 +38,8 @@ use anyhow::{Context, Result};
 
 use self::admission::Admission;
 use self::guard::Guard;
+use self::hidden::Hidden;
+use self::mcp::Servers;
 use self::recorder::Recorder;
 use self::reload::Reloader;
 pub use self::settings::Settings;
@@ -44,9 +49,11 @@ use self::worker::Worker;
 use crate::board::Root;
 use crate::catalog::Catalog;
 use crate::config::Config;
+use crate::mcp::Pool;
 use crate::measure::Meter;
 use crate::plan::Shape;
 use crate::router::{Options, Planner, Router};
+use crate::upstream::Upstream;
 
 /// The most searches and embedding requests in progress or waiting.
 const MAX_LOOKUPS: usize = 32;
@@ -78,6 +85,10 @@ struct Gateway {
     tools: Arc<Tools>,
     warm_up: WarmUp,
     recorder: Recorder,
+    servers: Option<Servers>,
+    hidden: Hidden,
+    /// With one, no model is loaded and the worker has no thread.
+    upstream: Option<Upstream>,
     /// Why the files on disk are not what is served.
     reload_error: Mutex<Option<String>>,
 }
@@ -96,11 +107,12 @@ pub fn serve(config: &Config, settings: Settings) -> Result<()> {
         .max_blocking_threads(COMPUTE_THREADS)
         .enable_all()
         .build()?;
-    let outcome = gateway.serve_catalog(catalog).and_then(|()| {
+    let outcome = gateway.start_serving(catalog).and_then(|()| {
         watch.follow(gateway.clone())?;
         runtime.block_on(server::serve(&gateway, listener, &reloader))
     });
     gateway.worker.stop();
+    gateway.servers.iter().for_each(|servers| servers.pool.stop());
     gateway.recorder.stop();
     runtime.shutdown_background();
     outcome
@@ -111,22 +123,12 @@ impl Gateway {
         let (options, root, recorder) = (config.options()?, config.root(), Recorder::start(&settings)?);
         let meter = Meter::start(&root);
         let _busy = meter.begin();
-        let (indexer, (llm, plan)) = (config.indexer()?, config.planned_llm()?);
-        say(format_args!("memory plan: {plan}"));
-        let (engine, own_meter) = (plan.engine_settings(), meter.clone());
-        let (name, device) = (llm.name.clone(), engine.device.to_string());
-        let model = Model { name, device, bytes: llm.path.metadata()?.len() };
-        let token_bytes = Shape::read(&llm.path)?.kv_bytes(1, engine.kv_type).max(1) as usize;
-        let room = Room {
-            memory_tokens: if settings.warms_up() { engine.prefix_cache_bytes / token_bytes } else { 0 },
-            disk_tokens: engine.prefix_disk_bytes as usize / token_bytes,
+        let servers = Pool::start(&config.mcp)?.map(Servers::new).transpose()?;
+        let (indexer, upstream) = (config.indexer()?, config.upstream(&meter)?);
+        let (model, room, worker, planner) = match &upstream {
+            Some(upstream) => upstream::stand_in(upstream),
+            None => load_model(config, &settings, &meter)?,
         };
-        let load = move || {
-            let router = Router::load(&llm, &engine, own_meter)?;
-            let planner = router.planner().clone();
-            Ok((router, planner))
-        };
-        let (worker, planner) = Worker::start(load, Router::forget_prefixes)?;
         Ok(Self {
             chats: Admission::new(settings.queue(), settings.timeout(), &worker),
             lookups: Admission::new(MAX_LOOKUPS, settings.timeout(), &worker),
@@ -134,6 +136,7 @@ impl Gateway {
             warm_up: WarmUp::new(&worker, room),
             started: jiff::Timestamp::now(),
             reload_error: None.into(),
+            hidden: Hidden::default(),
             settings,
             options,
             model,
@@ -143,10 +146,13 @@ impl Gateway {
             worker,
             planner,
             recorder,
+            servers,
+            upstream,
         })
     }
 
     /// The one place where the served catalog changes. It indexes, so it blocks; on an error, the old stays.
+    /// Others go through `serve_files`, which adds the MCP servers' tools.
     fn serve_catalog(&self, catalog: Catalog) -> Result<()> {
         if !catalog.is_empty() && catalog.digest() == self.tools.served().catalog().digest() {
             return Ok(());
@@ -162,6 +168,28 @@ impl Gateway {
         self.warm_up.catalog(toolbox, &self.options);
         Ok(())
     }
+}
+
+type Loaded = (Model, Room, Arc<Worker<Router>>, Arc<Planner>);
+
+fn load_model(config: &Config, settings: &Settings, meter: &Meter) -> Result<Loaded> {
+    let (llm, plan) = config.planned_llm()?;
+    say(format_args!("memory plan: {plan}"));
+    let (engine, own_meter) = (plan.engine_settings(), meter.clone());
+    let (name, device) = (llm.name.clone(), engine.device.to_string());
+    let model = Model { name, device, bytes: llm.path.metadata()?.len() };
+    let token_bytes = Shape::read(&llm.path)?.kv_bytes(1, engine.kv_type).max(1) as usize;
+    let room = Room {
+        memory_tokens: if settings.warms_up() { engine.prefix_cache_bytes / token_bytes } else { 0 },
+        disk_tokens: engine.prefix_disk_bytes as usize / token_bytes,
+    };
+    let load = move || {
+        let router = Router::load(&llm, &engine, own_meter)?;
+        let planner = router.planner().clone();
+        Ok((router, planner))
+    };
+    let (worker, planner) = Worker::start(load, Router::forget_prefixes)?;
+    Ok((model, room, worker, planner))
 }
 
 /// Writes a line to stderr. Unlike `eprintln!`, it survives a full disk or a closed pipe.

@@ -29,15 +29,17 @@ pub async fn version() -> Json<Value> {
 
 /// Answers `/api/tags` and `/api/ps`.
 pub async fn tags(State(gateway): State<Arc<Gateway>>) -> Json<Value> {
-    let model = &gateway.model;
-    Json(json!({"models": [{
-        "name": model.name,
-        "model": model.name,
-        "modified_at": gateway.started.to_string(),
-        "size": model.bytes,
-        "digest": Digest::of([&model.name]).to_string(),
-        "details": {"format": "gguf"},
-    }]}))
+    let describe = |name: &String| {
+        json!({
+            "name": name,
+            "model": name,
+            "modified_at": gateway.started.to_string(),
+            "size": gateway.model.bytes,
+            "digest": Digest::of([name]).to_string(),
+            "details": {"format": "gguf"},
+        })
+    };
+    Json(json!({"models": gateway.model_names().await.iter().map(describe).collect::<Value>()}))
 }
 
 pub async fn show(State(gateway): State<Arc<Gateway>>, _: Body) -> Json<Value> {
@@ -91,7 +93,8 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
         ..options
     };
     let choice = openai::choice(&fields["tool_choice"])?;
-    Ok(ChatRequest { messages, tools: body.tools, choice, options, compare })
+    let model = fields["model"].as_str().map(String::from);
+    Ok(ChatRequest { messages, tools: body.tools, choice, options, compare, model })
 }
 
 fn format(value: &Value) -> Result<Option<Value>> {

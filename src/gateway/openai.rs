@@ -19,7 +19,8 @@ use crate::chat::parse_messages;
 use crate::router::Options;
 
 pub async fn models(State(gateway): State<Arc<Gateway>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": [describe(&gateway, &gateway.model.name)]}))
+    let models: Value = gateway.model_names().await.iter().map(|name| describe(&gateway, name)).collect();
+    Json(json!({"object": "list", "data": models}))
 }
 
 pub async fn model(State(gateway): State<Arc<Gateway>>, Path(name): Path<String>) -> Json<Value> {
@@ -70,7 +71,8 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
         stop: body::stop(fields)?,
         ..options
     };
-    Ok(ChatRequest { messages, choice: choice(&fields["tool_choice"])?, tools: body.tools, options, compare })
+    let (choice, model) = (choice(&fields["tool_choice"])?, fields["model"].as_str().map(String::from));
+    Ok(ChatRequest { messages, choice, tools: body.tools, options, compare, model })
 }
 
 pub fn choice(value: &Value) -> Result<Choice> {

@@ -47,7 +47,7 @@ impl Watch {
             while self.triggers.recv().is_ok() {
                 (0..MAX_WAITS).take_while(|_| self.triggers.recv_timeout(STILL).is_ok()).for_each(drop);
                 self.renew();
-                let outcome = Catalog::load(&self.paths).and_then(|catalog| gateway.serve_catalog(catalog));
+                let outcome = Catalog::load(&self.paths).and_then(|catalog| gateway.serve_files(catalog));
                 let error = outcome.err().map(|error| format!("{error:#}"));
                 if let Some(error) = &error {
                     say(format_args!("warning: the tools were not reloaded, and stay as they were: {error}"));

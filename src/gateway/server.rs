@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 
 use super::error::ApiError;
 use super::reload::Reloader;
-use super::{Gateway, dashboard, guard, lookup, ollama, openai, say, status};
+use super::{Gateway, dashboard, guard, lookup, mcp, ollama, openai, say, status};
 
 /// Further connections wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 256;
@@ -46,6 +46,7 @@ fn routes(gateway: &Arc<Gateway>) -> axum::Router {
         .route("/api/show", post(ollama::show))
         .route("/api/pull", post(ollama::pull))
         .route("/api/version", get(ollama::version))
+        .route("/mcp", post(mcp::route))
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
         .merge(dashboard::routes())

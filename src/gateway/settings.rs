@@ -92,6 +92,9 @@ impl Settings {
             phrases: file.phrases,
         };
         settings.check().map_err(|error| Usage(format!("{error:#}")))?;
+        let can_compare = !config.mcp.executes() && config.upstream.url.is_none();
+        let conflict = "--compare-rate cannot be used with --execute or --upstream";
+        ensure!(can_compare || settings.compare_rate() == 0.0, Usage(conflict.into()));
         Ok(settings)
     }
 

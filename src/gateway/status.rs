@@ -79,6 +79,7 @@ pub async fn stats(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, A
         "started": gateway.started.to_string(),
         "health": condition(&gateway),
         "reload_error": *lock(&gateway.reload_error),
+        "mcp": gateway.servers.iter().flat_map(|servers| servers.pool.status()).collect::<Vec<_>>(),
         "machine": machine,
         "totals": gateway.recorder.stats.totals(),
     })))

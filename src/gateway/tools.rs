@@ -15,6 +15,7 @@ use serde_json::value::RawValue;
 use super::admission::Ticket;
 use super::error::ApiError;
 use super::lock;
+use super::mcp::Offers;
 use crate::catalog::{Catalog, Tool};
 use crate::digest::Digest;
 use crate::inference::Cancel;
@@ -117,12 +118,23 @@ impl Tools {
         lock(&self.served).clone()
     }
 
+    /// It may index, so it blocks.
+    pub fn served_with_latest_examples(&self) -> Result<Arc<Toolbox>> {
+        Ok(self.indexer.current(&self.served(), None, &Cancel::default())?)
+    }
+
     /// Indexes `catalog` to the side, then swaps it in whole. Requests in progress keep the old one.
     pub(super) fn replace(&self, catalog: Arc<Catalog>) -> Result<Arc<Toolbox>> {
+        let toolbox = self.index_served(catalog)?;
+        *lock(&self.served) = toolbox.clone();
+        Ok(toolbox)
+    }
+
+    /// Indexes tools that the user configured.
+    pub(super) fn index_served(&self, catalog: Arc<Catalog>) -> Result<Arc<Toolbox>> {
         let _busy = self.meter.begin();
         let toolbox = Arc::new(self.indexer.toolbox(catalog, Persist::Disk, &Cancel::default())?);
         self.planner.catalog_tokens(&toolbox)?;
-        *lock(&self.served) = toolbox.clone();
         Ok(toolbox)
     }
 
@@ -135,11 +147,11 @@ impl Tools {
     pub async fn offer(
         self: &Arc<Self>,
         list: Option<&ToolList>,
+        Offers { alone, beside_own: served }: Offers,
         ticket: &Ticket,
     ) -> Result<(Offer, Option<Indexing>), ApiError> {
-        let served = self.served();
-        let Some(list) = list else { return Ok((Offer { toolbox: served, warnings: Vec::new() }, None)) };
-        let key = (list.digest, served.catalog().digest());
+        let Some(list) = list else { return Ok((Offer { toolbox: alone, warnings: Vec::new() }, None)) };
+        let key = (list.digest, served.digest());
         let known = || lock(&self.lists).offers.get(&key).map(|(offer, _)| (offer.clone(), None));
         if let Some(known) = known() {
             return Ok(known);
@@ -151,7 +163,7 @@ impl Tools {
         let (tools, list) = (self.clone(), list.clone());
         let index = move |cancel: &Cancel| {
             let (started, cpu, span) = (Instant::now(), measure::cpu_time(), tools.meter.begin());
-            let offer = tools.index(&list, served.catalog(), cancel)?;
+            let offer = tools.index(&list, &served, cancel)?;
             let bytes = offer.toolbox.index().bytes()
                 + offer.toolbox.catalog().len() * BYTES_PER_ENTRY
                 + list.json.len() * BYTES_PER_JSON_BYTE;
@@ -174,13 +186,13 @@ impl Tools {
     }
 }
 
-/// A request's tools and the served ones as one catalog. Where both have a tool, the request's stands.
+/// A request's tools and the served ones as one catalog. Where both have a name, the request's stands.
 pub fn joined(list: &ToolList, served: &Catalog) -> Result<(Catalog, Vec<String>)> {
     let (own, mut warnings) = list.parse()?;
     let own = Catalog::new(own)?;
     warnings.extend_from_slice(own.warnings());
-    let taken: HashSet<_> = own.tools().iter().map(|tool| (&tool.name, &tool.server)).collect();
-    let others = served.tools().iter().filter(|tool| !taken.contains(&(&tool.name, &tool.server)));
+    let taken: HashSet<_> = own.tools().iter().map(|tool| &tool.name).collect();
+    let others = served.tools().iter().filter(|tool| !taken.contains(&tool.name));
     Ok((Catalog::new(own.tools().iter().chain(others).cloned().collect())?, warnings))
 }
 

@@ -96,12 +96,8 @@ impl<M> Drop for Hold<M> {
 }
 
 impl<M: 'static> Worker<M> {
-    /// Starts the thread and waits for `load`, which also gives what other threads need of the model.
-    /// `recover` runs after a panic.
-    pub fn start<T: Send + 'static>(
-        load: impl FnOnce() -> Result<(M, T)> + Send + 'static,
-        recover: fn(&mut M),
-    ) -> Result<(Arc<Self>, T)> {
+    /// A worker without a thread. Nothing that it is given runs.
+    pub fn without_model() -> Arc<Self> {
         let state = State {
             jobs: VecDeque::new(),
             chores: Vec::new(),
@@ -111,7 +107,16 @@ impl<M: 'static> Worker<M> {
             chore_cpu: Default::default(),
             stopping: false,
         };
-        let worker = Arc::new(Self { state: state.into(), changed: Condvar::new(), thread: None.into() });
+        Arc::new(Self { state: state.into(), changed: Condvar::new(), thread: None.into() })
+    }
+
+    /// Starts the thread and waits for `load`, which also gives what other threads need of the model.
+    /// `recover` runs after a panic.
+    pub fn start<T: Send + 'static>(
+        load: impl FnOnce() -> Result<(M, T)> + Send + 'static,
+        recover: fn(&mut M),
+    ) -> Result<(Arc<Self>, T)> {
+        let worker = Self::without_model();
         let (own, (loaded, outcome)) = (worker.clone(), mpsc::channel());
         let thread = thread::Builder::new().name("model".into()).stack_size(STACK_BYTES);
         *lock(&worker.thread) = Some(thread.spawn(move || match load() {

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-use super::Pool;
+use super::pool::{Pool, Status};
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 use crate::router::{Options, Planner, Toolbox};
@@ -147,7 +147,11 @@ impl Front {
             tools.push(entry);
         }
         let mut reply = json!({"tools": tools, "tokens": found.tokens});
-        let warnings: Vec<_> = found.warnings.into_iter().chain(self.absent_servers()).collect();
+        let warnings: Vec<_> = found
+            .warnings
+            .into_iter()
+            .chain(self.absent_servers().map(|server| server.to_string()))
+            .collect();
         if !warnings.is_empty() {
             reply["warnings"] = warnings.into();
         }
@@ -176,14 +180,14 @@ impl Front {
         if let Some(tool) = catalog.find(name, server) {
             return Ok(&catalog.tools()[tool]);
         }
+        // Another server's tool of that name is no substitute.
+        if let Some(absent) = self.absent_servers().find(|absent| Some(&*absent.name) == server) {
+            bail!("{absent}, so its tools are not available");
+        }
         let servers: Vec<_> =
             catalog.named(name).iter().filter_map(|&tool| catalog.tools()[tool].server.as_ref()).collect();
         ensure!(servers.is_empty(), "`server` must be one of {servers:?} for the tool `{name}`");
-        let absent: String = self.absent_servers().map(|server| format!("; {server}")).collect();
-        bail!(
-            "no tool is named {:?}; look for one with find_tools{absent}",
-            text::head(name, MAX_QUOTED_BYTES)
-        )
+        bail!("no tool is named {:?}; look for one with find_tools", text::head(name, MAX_QUOTED_BYTES))
     }
 
     /// The host asks its user before a call, so no rule is needed. Where there are rules, they hold.
@@ -196,9 +200,8 @@ impl Front {
         Ok(pool)
     }
 
-    fn absent_servers(&self) -> impl Iterator<Item = String> {
+    fn absent_servers(&self) -> impl Iterator<Item = Status> {
         let servers = self.pool.iter().flat_map(|pool| pool.status());
-        let absent = servers.filter(|server| server.state != "ready" && server.tools == 0);
-        absent.map(|server| format!("server `{}` is {}", server.name, server.state))
+        servers.filter(|server| server.state != "ready" && server.tools == 0)
     }
 }

@@ -40,7 +40,7 @@ impl Source for LiveToolbox {
             return Ok(self.indexer.current(toolbox, None, &Cancel::default())?);
         }
         let catalog = match &self.pool {
-            Some(pool) => pool.catalog(&self.files)?,
+            Some(pool) => pool.catalog(&self.files)?.into(),
             None => self.files.clone(),
         };
         let toolbox = Arc::new(self.indexer.toolbox(catalog, Persist::Disk, &Cancel::default())?);

@@ -17,7 +17,7 @@ mod server;
 mod settings;
 mod variables;
 
-pub use execute::{Executed, Execution, Permit, Transcript};
+pub use execute::{Executed, Execution};
 pub use front::{Front, Source};
 pub use live::LiveToolbox;
 pub use pool::Pool;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
-use std::{env, process};
+use std::{env, fmt, process};
 
 use anyhow::{Result, bail, ensure};
 use futures_util::StreamExt;
@@ -29,7 +29,7 @@ const PATIENCE: f64 = 0.2;
 
 /// Dropping it stops the servers, all at once, and waits for that.
 pub struct Pool {
-    pub(super) settings: Settings,
+    pub settings: Settings,
     servers: Vec<Arc<Server>>,
     generation: watch::Sender<u64>,
     stop: CancellationToken,
@@ -48,6 +48,12 @@ pub struct Status {
     pub tools: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "server `{}` is {}", self.name, self.state)
+    }
 }
 
 impl Pool {
@@ -120,8 +126,8 @@ impl Pool {
     }
 
     /// The tools of `files`, and after them those of the healthy servers.
-    pub fn catalog(&self, files: &Catalog) -> Result<Arc<Catalog>> {
-        Ok(Arc::new(Catalog::new([files.tools(), &self.tools()].concat())?))
+    pub fn catalog(&self, files: &Catalog) -> Result<Catalog> {
+        Catalog::new([files.tools(), &self.tools()].concat())
     }
 
     fn tools(&self) -> Vec<Arc<Tool>> {

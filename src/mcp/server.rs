@@ -1,5 +1,6 @@
 //! Keeps one server connected: starts it, follows its tools, checks its health and restarts it.
 
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -133,7 +134,7 @@ impl Server {
         };
         let ended = CancellationToken::new();
         if let State::Down(_) = self.state.send_replace(State::Ready(peer.clone(), ended.clone())) {
-            eprintln!("MCP server `{}` is up again", self.entry.name);
+            say(format!("MCP server `{}` is up again", self.entry.name));
         }
         let _fail_pending_calls = ended.drop_guard();
         tokio::select! {
@@ -192,7 +193,7 @@ impl Server {
     }
 
     fn warn(&self, message: &str) {
-        eprintln!("warning: MCP server `{}` {}", self.entry.name, self.entry.secrets.message(message));
+        say(format!("warning: MCP server `{}` {}", self.entry.name, self.entry.secrets.message(message)));
     }
 
     /// Sends the call at most once. Dropping the future tells the server to cancel it.
@@ -260,6 +261,11 @@ impl Server {
         });
         scrubbed.map_err(|_| CallError::Unknown("the result cannot be shown without a secret".into()))
     }
+}
+
+/// Unlike `eprintln!`, a closed or full stderr does not end the supervisor.
+fn say(line: String) {
+    _ = io::stderr().write_all((line + "\n").as_bytes());
 }
 
 fn is_lost_connection(error: &ServiceError) -> bool {

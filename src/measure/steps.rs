@@ -51,7 +51,7 @@ impl Outcome {
 }
 
 impl Step {
-    pub fn of(record: &Record, calls: Vec<StepCall>) -> Self {
+    fn of(record: &Record) -> Self {
         Self {
             strategy: record.strategy.clone(),
             menu: record.menu.clone(),
@@ -59,14 +59,15 @@ impl Step {
             cached_tokens: record.cached_tokens,
             completion_tokens: record.completion_tokens,
             latency_ms: record.latency_ms,
-            calls,
+            calls: Vec::new(),
         }
     }
 }
 
 impl Record {
-    /// Adds a step and what it cost. The first gives the id and strategy, and the last the finish.
-    pub fn add_step(&mut self, step: Step, cost: Self) {
+    /// Adds the record of one step. The first gives the id and strategy, and the last the finish.
+    pub fn add_step(&mut self, cost: Self) {
+        let step = Step::of(&cost);
         if self.steps.is_empty() {
             *self = Self { steps: vec![step], ..cost };
             return;
@@ -74,6 +75,7 @@ impl Record {
         self.steps.push(step);
         self.finish = cost.finish;
         extend_distinct(&mut self.menu, cost.menu);
+        extend_distinct(&mut self.considered, cost.considered);
         extend_distinct(&mut self.warnings, cost.warnings);
         self.menu_tokens = self.menu_tokens.max(cost.menu_tokens);
         self.full_prompt_tokens += cost.full_prompt_tokens;

@@ -12,6 +12,8 @@ use crate::router::{Menu, Request, ToolChoice};
 
 const MAX_NAME_BYTES: usize = 64;
 const HASH_DIGITS: usize = 8;
+/// A limit this high stands for none, and a server would refuse it as over its context.
+const NO_LIMIT_TOKENS: usize = 1 << 20;
 
 /// A name that OpenAI's rule allows. Any other gets a hash, so that no two become one.
 pub fn wire_name(label: &str) -> String {
@@ -29,10 +31,12 @@ pub fn chat(model: &str, catalog: &Catalog, menu: &Menu, request: &Request) -> V
     let mut body = json!({
         "model": model,
         "messages": messages(catalog, &request.messages),
-        "max_tokens": options.max_tokens,
         "stream": true,
         "stream_options": {"include_usage": true},
     });
+    if options.max_tokens < NO_LIMIT_TOKENS {
+        body["max_tokens"] = options.max_tokens.into();
+    }
     if !menu.entries.is_empty() {
         let mut tools = menu.shown();
         tools.iter_mut().for_each(|tool| tool.name = wire_name(&tool.name));

@@ -6,6 +6,8 @@ use crate::router::{Menu, Options, Planner, Request, RouteError, Strategy, ToolC
 
 /// A larger model reads faster, and chooses well among more tools, than the local one.
 const DEFAULT_BUDGET_TOKENS: usize = 1500;
+/// More past calls than this would let a long conversation crowd out its last request.
+const KEPT_CALLS: usize = 3;
 
 pub struct Plan {
     strategy: Strategy,
@@ -29,9 +31,11 @@ pub fn plan(planner: &Planner, toolbox: &Toolbox, request: &Request) -> Result<P
         (&ToolChoice::Named(tool), _) => (Strategy::Routed, planner.menu(catalog, [tool], budget)?),
         (_, Strategy::Full) => (Strategy::Full, planner.whole(toolbox)?),
         (_, Strategy::Auto) if fits => (Strategy::Full, planner.whole(toolbox)?),
-        (_, Strategy::Routed) => (Strategy::Routed, planner.menu(catalog, best(Some(1))?, budget)?),
+        (_, Strategy::Routed) => {
+            (Strategy::Routed, planner.menu_with_always(toolbox, best(Some(1))?, budget)?)
+        }
         (_, Strategy::Auto | Strategy::Menu) => {
-            (Strategy::Menu, planner.menu(catalog, best(options.top_k)?, budget)?)
+            (Strategy::Menu, planner.menu_with_always(toolbox, best(options.top_k)?, budget)?)
         }
     };
     Ok(Plan { strategy, menu, catalog_tokens })
@@ -58,9 +62,6 @@ fn ranked(
     tools.truncate(options.top_k.unwrap_or(usize::MAX));
     Ok(tools)
 }
-
-/// More than this would let a long conversation's past crowd out its present.
-const KEPT_CALLS: usize = 3;
 
 impl Plan {
     /// Completes a record that has the server's token counts.

@@ -11,7 +11,6 @@ mod settings;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Context;
 use reqwest::header::RETRY_AFTER;
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
@@ -54,8 +53,7 @@ pub struct Upstream {
 
 impl Upstream {
     /// Does not contact the server, which may start later.
-    pub fn new(settings: &Settings, planner: Arc<Planner>, meter: Meter) -> anyhow::Result<Self> {
-        let base = settings.base()?.context("no --upstream was given")?;
+    pub fn new(base: Url, settings: &Settings, planner: Arc<Planner>, meter: Meter) -> anyhow::Result<Self> {
         let (client, key) = (http::client(&base)?, settings.key()?);
         Ok(Self {
             client,
