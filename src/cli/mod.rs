@@ -2,6 +2,7 @@
 
 mod answerer;
 mod ask;
+mod bench;
 mod doctor;
 mod input;
 mod log;
@@ -45,6 +46,8 @@ enum Command {
     Serve(serve::Serve),
     /// Export the records that `serve` has logged
     Log(log::Log),
+    /// Measure accuracy, latency, tokens and energy against the number of tools
+    Bench(bench::Bench),
     /// Fetch and locate models
     #[command(subcommand)]
     Models(models::ModelsCommand),
@@ -82,6 +85,7 @@ impl Cli {
             Command::Mcp => mcp::run(&config),
             Command::Serve(serve) => serve.run(&config),
             Command::Log(log) => log.run(&config),
+            Command::Bench(bench) => bench.run(&config),
             Command::Models(models) => {
                 let accelerated = config.is_accelerated(&config.select_device()?);
                 models.run(config.model_name()?, config.embedder.as_deref(), accelerated)

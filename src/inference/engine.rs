@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::context::{BATCH_TOKENS, Context, Guess, MAX_OUTPUTS, is_rewindable};
 use super::decode::{Decoder, Job, Leaning, Openings, Output, text_tokens};
 use super::grammar::{Callable, Grammars};
-use super::prefix_cache::PrefixCache;
+use super::prefix_cache::{PrefixCache, Prefixes};
 use super::prefix_disk::PrefixDisk;
 use super::sampling::log_probability;
 use super::{Device, Error, Prompt, Prompter, Run, Token, device};
@@ -164,12 +164,16 @@ impl Engine {
         self.lanes.iter_mut().for_each(|lane| lane.cache.forget_request());
     }
 
-    /// Forgets every prefix held in memory, as after a restart.
-    pub fn forget_prefixes(&mut self) {
-        for lane in &mut self.lanes {
-            lane.cache.clear();
-            lane.context.iter_mut().for_each(|context| _ = context.keep(&[]));
-        }
+    /// The prefixes that a lane holds in memory.
+    pub fn prefixes(&self, lane: Lane) -> Prefixes {
+        self.lanes[lane as usize].cache.held()
+    }
+
+    /// Forgets what a lane holds in memory, but for `kept`.
+    pub fn keep_prefixes(&mut self, lane: Lane, kept: &Prefixes) {
+        let lane = &mut self.lanes[lane as usize];
+        lane.cache.keep_only(kept);
+        lane.context.iter_mut().for_each(|context| _ = context.keep(&[]));
     }
 
     /// Caches the system text and tools of `prompt`, unless they are.

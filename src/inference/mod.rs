@@ -28,6 +28,7 @@ pub use decode::{Calling, Gate, Job, Leaning, Output};
 pub use device::{Device, DeviceChoice};
 pub use engine::{Engine, EngineSettings, KvType, Lane};
 pub use grammar::Callable;
+pub use prefix_cache::Prefixes;
 pub use prompt::{Prompt, Prompter, ShownTool};
 pub use sampling::Sampling;
 

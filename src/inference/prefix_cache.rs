@@ -4,7 +4,7 @@
 //! are reused, and prompts that start alike hold their common start once. Models that cannot be
 //! rewound save whole states instead.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use lru::LruCache;
@@ -32,6 +32,10 @@ struct Segment {
     keep: Keep,
 }
 
+/// Which prefixes a cache held at one moment.
+#[derive(Default)]
+pub struct Prefixes(HashSet<Digest>);
+
 pub struct PrefixCache {
     rewindable: bool,
     states: LruCache<Digest, Vec<u8>>,
@@ -54,9 +58,14 @@ impl PrefixCache {
         self.brief.clear();
     }
 
-    pub fn clear(&mut self) {
-        self.states.clear();
-        self.bytes = 0;
+    pub fn held(&self) -> Prefixes {
+        Prefixes(self.states.iter().map(|(key, _)| *key).collect())
+    }
+
+    pub fn keep_only(&mut self, kept: &Prefixes) {
+        for key in self.held().0.difference(&kept.0) {
+            self.bytes -= self.states.pop(key).map_or(0, |state| state.len());
+        }
     }
 
     /// Whether the system text and tools of `prompt` are saved, in memory or on disk.

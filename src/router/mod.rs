@@ -27,7 +27,7 @@ pub use self::threshold::Threshold;
 pub use self::toolbox::{Indexer, Toolbox};
 use self::turn::Turn;
 use crate::chat::{Message, Role};
-use crate::inference::{Cancel, Engine, EngineSettings, Lane, Run};
+use crate::inference::{Cancel, Engine, EngineSettings, Lane, Prefixes, Run};
 use crate::measure::{self, Meter, Record};
 use crate::models::Llm;
 
@@ -119,7 +119,23 @@ impl Router {
 
     /// Forgets the prefixes held in memory, so that the next request starts cold.
     pub fn forget_prefixes(&mut self) {
-        self.engine.forget_prefixes();
+        self.keep_prefixes(&Prefixes::default());
+        self.forget_full_prefix();
+    }
+
+    /// The same for [`Strategy::Full`] alone.
+    pub fn forget_full_prefix(&mut self) {
+        self.engine.keep_prefixes(Lane::Full, &Prefixes::default());
+    }
+
+    /// The prefixes that the other strategies have in memory.
+    pub fn prefixes(&self) -> Prefixes {
+        self.engine.prefixes(Lane::Short)
+    }
+
+    /// Forgets those that are not in `kept`, so that a benchmark's request leaves nothing for its repeat.
+    pub fn keep_prefixes(&mut self, kept: &Prefixes) {
+        self.engine.keep_prefixes(Lane::Short, kept);
     }
 
     fn warm(

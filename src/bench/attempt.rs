@@ -1,0 +1,153 @@
+//! Puts one case to the router, and turns the reply into a trial.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+
+use super::progress::interrupt;
+use super::score::{Score, score};
+use super::suite::{Case, Suite};
+use super::trial::{Arm, Outcome, Share, Slot, Sweep, Trial, Variant};
+use crate::chat::Role;
+use crate::measure::{Finish, Reading, peak_memory_bytes};
+use crate::router::{Answer, Control, Options, Request, RouteError, Router, Strategy, Toolbox};
+use crate::text::head;
+
+/// A budget that leaves the length of a menu to `top_k` or to the oracle.
+const NO_BUDGET: usize = 1 << 20;
+const REQUEST_BYTES: usize = 200;
+
+/// A stage's tools, ready for requests.
+pub struct Bench<'a> {
+    pub suite: &'a Suite,
+    /// The position in the suite's catalog of each tool in `toolbox`.
+    pub tools: &'a [usize],
+    pub toolbox: Toolbox,
+    pub options: &'a Options,
+}
+
+/// A trial whose energy has yet to settle.
+pub struct Attempt {
+    pub trial: Trial,
+    /// Absent without a working sensor.
+    pub reading: Option<Reading>,
+}
+
+impl Bench<'_> {
+    /// Fails only if the run is interrupted. Any other failure is the trial's outcome.
+    pub fn attempt(&self, router: &mut Router, slot: Slot, case: &Case) -> Result<Attempt> {
+        let wanted: Vec<_> =
+            case.tools().iter().filter_map(|tool| self.tools.iter().position(|t| t == tool)).collect();
+        let request =
+            Request { messages: case.messages.clone(), options: self.options(slot.variant, &wanted) };
+        let control = Control { cancel: interrupt().clone(), ..Control::default() };
+        let answered = router.answer(&self.toolbox, &request, control);
+        let said = case.messages.iter().rfind(|message| message.role == Role::User);
+        let mut trial = Trial {
+            slot,
+            tag: case.tag.clone(),
+            request: said.map_or("", |message| head(&message.content, REQUEST_BYTES)).into(),
+            expected: self.labels(case.tools()),
+            called: Vec::new(),
+            position: (wanted.len() == 1).then(|| wanted[0]),
+            outcome: Outcome::Failed,
+            right_tool: Some(false),
+            right_call: score(case, &[], &self.suite.catalog).right_call.map(|_| false),
+            calls: Vec::new(),
+            text: String::new(),
+            error: answered.as_ref().err().map(ToString::to_string),
+            record: None,
+            block_share: None,
+            peak_memory_bytes: peak_memory_bytes(),
+        };
+        let mut reading = None;
+        match answered {
+            Ok(mut answer) => {
+                reading = answer.reading.take().filter(|_| router.meter().watts().is_some());
+                self.judge(&mut trial, case, &wanted, answer);
+            }
+            Err(RouteError::Cancelled) => bail!("the run was interrupted"),
+            Err(RouteError::DoesNotFit { .. }) => {
+                (trial.outcome, trial.right_tool, trial.right_call) = (Outcome::DoesNotFit, None, None);
+            }
+            Err(_) => {}
+        }
+        Ok(Attempt { trial, reading })
+    }
+
+    fn options(&self, variant: Variant, wanted: &[usize]) -> Options {
+        let base = Options { fresh: true, ..self.options.clone() };
+        let unbounded = Options {
+            strategy: Strategy::Menu,
+            budget: Some(NO_BUDGET),
+            top_k: variant.top_k,
+            ..base.clone()
+        };
+        let strategy = match variant.strategy {
+            _ if variant.sweep == Sweep::TopK => return unbounded,
+            Arm::Oracle if !wanted.is_empty() => {
+                return Options { ranking: Some(wanted.into()), ..unbounded };
+            }
+            // Retrieval always finds something, so even a perfect one leaves the model a tool to decline.
+            Arm::Oracle | Arm::Routed => Strategy::Routed,
+            Arm::Auto => Strategy::Auto,
+            Arm::Menu => Strategy::Menu,
+            Arm::Full => Strategy::Full,
+        };
+        Options { strategy, ..base }
+    }
+
+    fn judge(&self, trial: &mut Trial, case: &Case, wanted: &[usize], answer: Answer) {
+        let Answer { calls, text, record, .. } = answer;
+        let catalog = &self.suite.catalog;
+        if record.finish == Finish::Length && text.is_empty() {
+            trial.error = Some("the call was cut off; --max-tokens and --ctx set the limit".into());
+        } else {
+            let Score { right_tool, right_call } = score(case, &calls, catalog);
+            let is_shown =
+                |&tool: &usize| record.menu.iter().any(|name| name == self.toolbox.catalog().label(tool));
+            (trial.right_tool, trial.right_call) = (Some(right_tool), right_call);
+            trial.outcome = match right_tool {
+                true if right_call == Some(false) => Outcome::WrongArguments,
+                true => Outcome::Right,
+                false if wanted.is_empty() => Outcome::UnwantedCall,
+                false if !wanted.iter().all(is_shown) => Outcome::RetrievalMiss,
+                false if calls.is_empty() => Outcome::NoCall,
+                false => Outcome::WrongTool,
+            };
+        }
+        let called = calls.iter().filter_map(|call| catalog.find(&call.name, call.server.as_deref()));
+        trial.called = self.labels(called.collect());
+        (trial.calls, trial.text, trial.record) = (calls, text, Some(record));
+    }
+
+    fn labels(&self, tools: BTreeSet<usize>) -> Vec<String> {
+        tools.into_iter().map(|tool| self.suite.catalog.label(tool).into()).collect()
+    }
+}
+
+/// Waits for the sensor. The block's total is surer than any one figure, so it is shared out by those.
+pub fn settle(block: Vec<Attempt>) -> Vec<Trial> {
+    let total =
+        Reading::block(block.iter().flat_map(|attempt| &attempt.reading)).and_then(|all| all.settle());
+    let mut trials = Vec::new();
+    let mut weights = Vec::new();
+    for Attempt { mut trial, reading } in block {
+        let own = reading.as_ref().and_then(Reading::settle);
+        if let Some(record) = &mut trial.record {
+            let watts = own.as_ref().or(total.as_ref()).map_or(0.0, |energy| energy.mean_watts);
+            weights.extend(reading.map(|_| (trials.len(), watts * record.latency_ms.total)));
+            record.energy = own;
+        }
+        trials.push(trial);
+    }
+    let sum: f64 = weights.iter().map(|(_, weight)| weight).sum();
+    for (at, weight) in weights {
+        trials[at].block_share = total.as_ref().filter(|_| sum > 0.0).map(|total| Share {
+            joules: total.joules * weight / sum,
+            above_idle_joules: total.above_idle_joules.map(|joules| joules * weight / sum),
+            low_confidence: total.low_confidence,
+        });
+    }
+    trials
+}

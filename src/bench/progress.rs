@@ -1,0 +1,80 @@
+//! Shows how far a run is, and stops it cleanly when asked.
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::inference::Cancel;
+
+const STEPS: f64 = 1000.0;
+/// How often a line is printed where stderr is no terminal.
+const LINE_EVERY: Duration = Duration::from_secs(20);
+
+static INTERRUPT: OnceLock<Cancel> = OnceLock::new();
+
+/// Is cancelled by the first SIGINT or SIGTERM after the first call. A second one ends the process.
+pub fn interrupt() -> &'static Cancel {
+    extern "C" fn on_signal(_: libc::c_int) {
+        INTERRUPT.get().into_iter().for_each(Cancel::cancel);
+    }
+    INTERRUPT.get_or_init(|| {
+        // SAFETY: all zeros is a valid `sigaction`, and the handler only reads and writes atomics.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = on_signal as extern "C" fn(libc::c_int) as libc::sighandler_t;
+            action.sa_flags = libc::SA_RESETHAND | libc::SA_RESTART;
+            for signal in [libc::SIGINT, libc::SIGTERM] {
+                libc::sigaction(signal, &raw const action, std::ptr::null_mut());
+            }
+        }
+        Cancel::default()
+    })
+}
+
+pub fn check_interrupt() -> Result<()> {
+    ensure!(!interrupt().is_cancelled(), "the run was interrupted");
+    Ok(())
+}
+
+/// Work is counted in any unit that is roughly proportional to time. The bar clears itself when dropped.
+pub struct Progress {
+    bar: ProgressBar,
+    title: String,
+    step: String,
+    total: f64,
+    done: f64,
+    started: Instant,
+    last_line: Instant,
+}
+
+impl Progress {
+    pub fn new(title: &str, total: f64) -> Self {
+        let style = ProgressStyle::with_template("{bar:20} {wide_msg}").expect("the template is valid");
+        let (bar, now) = (ProgressBar::new(STEPS as u64).with_style(style), Instant::now());
+        Self { bar, title: title.into(), step: String::new(), total, done: 0.0, started: now, last_line: now }
+    }
+
+    pub fn begin(&mut self, step: String) {
+        self.step = format!(", {step}");
+        self.advance(0.0);
+    }
+
+    pub fn advance(&mut self, work: f64) {
+        self.done += work;
+        let share = if self.total > 0.0 { (self.done / self.total).min(1.0) } else { 1.0 };
+        let left = match self.started.elapsed().as_secs_f64() * (1.0 - share) / share {
+            seconds if !seconds.is_finite() => String::new(),
+            seconds if seconds < 90.0 => format!(", about {seconds:.0} s left"),
+            seconds => format!(", about {:.0} min left", seconds / 60.0),
+        };
+        let line = format!("{}{}: {:.0}%{left}", self.title, self.step, share * 100.0);
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_EVERY {
+            self.last_line = Instant::now();
+            eprintln!("{line}");
+        }
+        self.bar.set_position((share * STEPS) as u64);
+        self.bar.set_message(line);
+    }
+}

@@ -1,0 +1,136 @@
+//! `shortlist bench` on a few small tools, with the real models.
+
+use std::collections::HashSet;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::support::Home;
+
+const CASES: &str = "request;tool\r\nWhat is the weather in Oslo?;get_weather\r\nLock the front door.;lock_door\r\n";
+const BENCH: &str = "bench --tools tools.json --cases cases.csv --max-tokens 48 --out run";
+
+fn home() -> Home {
+    let home = Home::new();
+    home.write("cases.csv", CASES);
+    home
+}
+
+fn read(home: &Home, name: &str) -> String {
+    std::fs::read_to_string(home.command("").get_current_dir().unwrap().join(name)).unwrap_or_default()
+}
+
+fn lines(home: &Home, name: &str) -> Vec<Value> {
+    read(home, name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[track_caller]
+fn succeed(home: &Home, flags: &str) -> String {
+    let ran = home.run(flags, "");
+    assert_eq!(ran.code, 0, "{ran:?}");
+    ran.stdout
+}
+
+#[test]
+fn a_timed_request_finds_its_tools_warm_but_never_its_own_words_or_menu() {
+    let home = home();
+    succeed(&home, &format!("{BENCH} --sizes all --strategies routed,full --top-k 1,2 --repeats 2"));
+    let trials = lines(&home, "run/results.jsonl");
+    assert_eq!(trials.len(), 2 + 4 * 2 * 2);
+    for trial in &trials {
+        let record = &trial["record"];
+        assert_eq!(trial["outcome"], "right", "{trial}");
+        match trial["sweep"].as_str().unwrap() {
+            "cold" => assert_eq!(record["cached_tokens"], 0, "{trial}"),
+            "size" => assert_eq!(record["prefix"], "warm", "{trial}"),
+            _ => {}
+        }
+        let alike = |other: &&Value| ["sweep", "strategy", "top_k", "case"].iter().all(|key| other[key] == trial[key]);
+        let first = &trials.iter().find(alike).unwrap()["record"];
+        assert_eq!(record["cached_tokens"], first["cached_tokens"], "{trial}");
+        assert!(record["prompt_tokens"].as_u64().unwrap() > record["cached_tokens"].as_u64().unwrap() + 5);
+    }
+    let mut menus = trials.iter().filter(|trial| trial["top_k"] == 2 && trial["repeat"] == 1);
+    assert_eq!(menus.next().unwrap()["record"]["prefix"], "cold");
+}
+
+#[test]
+fn a_list_that_does_not_fit_is_a_result_and_fails_the_guard() {
+    let home = home();
+    let flags = format!("{BENCH} --sizes all --strategies full --ctx 64");
+    assert!(succeed(&home, &flags).contains("does not fit"));
+    let summary: Value = serde_json::from_str(&read(&home, "run/summary.json")).unwrap();
+    let cell = &summary["runs"][0]["cells"][0];
+    assert_eq!((&cell["outcomes"], &cell["metrics"]), (&json!({"does_not_fit": 2}), &json!({})));
+    let guarded = home.run(&format!("{flags} --min-accuracy 50%"), "");
+    assert!(guarded.code == 1 && guarded.stderr.contains("is 0.0%, under --min-accuracy 50.0%"), "{guarded:?}");
+}
+
+#[test]
+fn a_killed_run_resumes_without_loss_and_only_under_its_own_settings() {
+    let home = home();
+    let flags = format!("{BENCH} --sizes 2,3 --strategies routed --min-accuracy 1");
+    let mut child = home.command(&flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let deadline = Instant::now() + Duration::from_secs(300);
+    while !read(&home, "run/results.jsonl").ends_with('\n') && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+    let before = read(&home, "run/results.jsonl");
+    home.run(&format!("{flags} --seed 7"), "").assert_refused(2, "other settings (seed was 0)");
+    succeed(&home, &flags);
+    assert!(!before.is_empty() && read(&home, "run/results.jsonl").starts_with(&before));
+    let trials = lines(&home, "run/results.jsonl");
+    let slots: HashSet<_> = trials.iter().map(|trial| json!([trial["sweep"], trial["size"], trial["case"]]).to_string()).collect();
+    assert_eq!((trials.len(), slots.len()), (5, 5));
+}
+
+#[test]
+fn retrieval_alone_needs_no_language_model_and_can_be_guarded() {
+    let home = home();
+    let flags = format!("{BENCH} --retrieval-only --model absent.gguf --min-accuracy 1");
+    assert!(succeed(&home, &flags).contains("rank fusion"));
+    home.write("cases.csv", CASES.replace("lock_door", "set_timer"));
+    home.run(&flags, "").assert_refused(2, "suite_sha256 was");
+    let guarded = home.run(&flags.replace("--out run", ""), "");
+    assert!(guarded.code == 1 && guarded.stderr.contains("hit@1 is 50.0%"), "{guarded:?}");
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause() {
+    let home = home();
+    home.write("cases.csv", format!("{CASES}Make tea.;boil_kettle\r\n"));
+    for (flags, code, cause) in [
+        (BENCH, 1, "cases.csv: line 4: the catalog has no tool named \"boil_kettle\""),
+        ("bench --cases cases.csv", 2, "--cases needs --tools"),
+        ("bench --sizes 5,0", 2, "a size is a number from 1"),
+        ("bench --min-accuracy 80", 2, "from 0 to 1, or with a % sign"),
+        ("bench --suite nowhere", 1, "nowhere is not a folder"),
+        ("bench report .", 1, "holds no run"),
+    ] {
+        home.run(flags, "").assert_refused(code, cause);
+    }
+}
+
+#[test]
+fn bfcl_files_become_a_suite_without_questions_whose_function_was_redefined() {
+    let home = Home::new();
+    let question = |id, description| {
+        let parameters = json!({"type": "dict", "properties": {"n": {"type": "integer"}}});
+        let function = json!({"name": "math.factorial", "description": description, "parameters": parameters});
+        json!({"id": id, "question": [[{"role": "user", "content": "Five factorial?"}]], "function": [function]})
+    };
+    let answer = |id| json!({"id": id, "ground_truth": [{"math.factorial": {"n": [5]}}]});
+    home.write("BFCL_v4_simple.json", format!("{}\n{}", question("a", "Factorial."), question("b", "Other.")));
+    let import = "bench import BFCL_v4_simple.json --out suite";
+    home.run(import, "").assert_refused(1, "--answers");
+    home.write("possible_answer/BFCL_v4_simple.json", format!("{}\n{}", answer("b"), answer("a")));
+    assert_eq!(succeed(&home, import), "suite: 1 tools, 1 cases\n");
+    let case = &lines(&home, "suite/cases.jsonl")[0];
+    assert_eq!(case["expect"], json!([{"name": "math.factorial", "arguments": {"n": [5]}}]));
+    assert_eq!((&case["id"], &case["tag"]), (&json!("a"), &json!("simple")));
+    home.run(import, "").assert_refused(1, "already has tools.json");
+    succeed(&home, "bench --suite suite --decoys tools.json --retrieval-only --out run");
+    assert_eq!(lines(&home, "run/retrieval.jsonl")[0]["ranking"].as_array().unwrap().len(), 4);
+}
