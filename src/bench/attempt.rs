@@ -104,8 +104,13 @@ impl Bench<'_> {
             trial.error = Some("the call was cut off; --max-tokens and --ctx set the limit".into());
         } else {
             let Score { right_tool, right_call } = score(case, &calls, catalog);
-            let is_shown =
-                |&tool: &usize| record.menu.iter().any(|name| name == self.toolbox.catalog().label(tool));
+            let is_shown = |&tool: &usize| {
+                record
+                    .menu
+                    .iter()
+                    .chain(&record.considered)
+                    .any(|name| name == self.toolbox.catalog().label(tool))
+            };
             (trial.right_tool, trial.right_call) = (Some(right_tool), right_call);
             trial.outcome = match right_tool {
                 true if right_call == Some(false) => Outcome::WrongArguments,

@@ -15,7 +15,8 @@ use super::store::{Settings, Store};
 use super::suite::Suite;
 use super::trial::group;
 use crate::measure::millis;
-use crate::retrieval::{Fusion, Index, RankOptions};
+use crate::retrieval::{Fusion, RankOptions};
+use crate::router::Toolbox;
 
 pub const CUTOFFS: [usize; 4] = [1, 3, 5, 10];
 const DEPTH: usize = 10;
@@ -164,7 +165,7 @@ pub fn plan(suite: &Suite, settings: &Settings) -> Vec<(usize, Method)> {
 }
 
 /// Makes the rankings that the store lacks.
-pub fn run(suite: &Suite, index: &Index, store: &mut Store) -> Result<()> {
+pub fn run(suite: &Suite, toolbox: &Toolbox, store: &mut Store) -> Result<()> {
     let done: HashSet<_> =
         store.results.rankings.iter().map(|one| (one.case.clone(), one.method.to_string())).collect();
     let mut pending = plan(suite, &store.results.header.settings);
@@ -176,7 +177,7 @@ pub fn run(suite: &Suite, index: &Index, store: &mut Store) -> Result<()> {
         let (case, started) = (&suite.cases[number], Instant::now());
         let tools = match method.fusion() {
             Some(fusion) => {
-                let ranking = index.rank(&case.messages, &RankOptions { k: DEPTH, fusion })?;
+                let ranking = toolbox.rank(&case.messages, &RankOptions { k: DEPTH, fusion })?;
                 ranking.candidates.iter().map(|candidate| candidate.tool).collect()
             }
             None => {

@@ -154,7 +154,8 @@ impl<'a> Runner<'a> {
     {
         let _busy = self.router.meter().begin();
         let tools = stage.tools.iter().map(|&tool| self.suite.catalog.tools()[tool].clone()).collect();
-        let toolbox = self.indexer.toolbox(Arc::new(Catalog::new(tools)?), Persist::Disk, interrupt())?;
+        let toolbox =
+            self.indexer.toolbox(Arc::new(Catalog::new(tools)?), Persist::MemoryOnly, interrupt())?;
         self.router.planner().catalog_tokens(&toolbox)?;
         Ok(Bench { suite: self.suite, tools: &stage.tools, toolbox, options: self.options })
     }

@@ -13,7 +13,8 @@ use super::ranking;
 use super::run::{Runner, planned_trials};
 use super::store::{Header, Settings, Sitting, Store};
 use super::suite::Suite;
-use crate::config::Config;
+use crate::config::{Config, Usage};
+use crate::digest::Digest;
 use crate::inference::{Cancel, EngineSettings};
 use crate::measure::{Conditions, Meter, Setup};
 use crate::models::{self, Llm};
@@ -47,6 +48,9 @@ impl<'a> Session<'a> {
         let llms = if design.strategies.is_empty() { Vec::new() } else { llms(config)? };
         let indexer = config.indexer()?;
         let toolbox = indexer.toolbox(suite.catalog.clone(), Persist::Disk, &Cancel::default())?;
+        let hidden = suite.catalog.len() - toolbox.catalog().len();
+        let advice = "bench needs them all, so give it a --config without `deny` or toolsets";
+        ensure!(hidden == 0, Usage(format!("{hidden} of the suite's tools are out of scope; {advice}")));
         let stages = if llms.is_empty() {
             Vec::new()
         } else {
@@ -59,6 +63,7 @@ impl<'a> Session<'a> {
         );
         let settings = Settings {
             suite_sha256: suite.digest().to_string(),
+            policy_sha256: policy_digest(config, &toolbox).to_string(),
             design,
             embedder: indexer.embedder().name().into(),
             dense_weight: if let Fusion::Weighted(weight) = options.fusion { Some(weight) } else { None },
@@ -97,7 +102,7 @@ impl<'a> Session<'a> {
         if self.llms.is_empty() && self.store.results.header.sittings.is_empty() {
             self.begin_sitting(Setup::default())?;
         }
-        ranking::run(&self.suite, self.toolbox.index(), &mut self.store)?;
+        ranking::run(&self.suite, &self.toolbox, &mut self.store)?;
         for (llm, engine) in self.llms.clone() {
             let results = &self.store.results;
             if results.trials.iter().filter(|trial| trial.slot.model == llm.name).count()
@@ -175,6 +180,12 @@ fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
         llms.push((llm, engine));
     }
     Ok(llms)
+}
+
+fn policy_digest(config: &Config, toolbox: &Toolbox) -> Digest {
+    let rules = format!("{} {:?} {:?}", toolbox.catalog().digest(), toolbox.always(), config.min_confidence);
+    let values = config.values.iter().map(|path| std::fs::read(path).unwrap_or_default());
+    Digest::of(values.chain([rules.into_bytes()]))
 }
 
 fn platform(config: &Config, llms: &[(Llm, EngineSettings)]) -> Result<BTreeMap<String, Value>> {

@@ -75,6 +75,9 @@ pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
     let case = |row: &Row| {
         let request = row.cell(columns.request);
         ensure!(!request.is_empty(), "the request is empty");
+        if row.cells.len() <= columns.tool {
+            eprintln!("warning: line {} has no cell for a tool, so it wants no call", row.line);
+        }
         let tools = tools(row.cell(columns.tool), catalog)?;
         Ok(Case {
             id: format!("line {}", row.line),
@@ -98,7 +101,7 @@ fn rows(text: &str, delimiter: u8) -> Result<Vec<Row>> {
         let line = record.position().map_or(0, |at| {
             at.line() + text[at.byte() as usize..].bytes().take_while(|&byte| byte == b'\n').count() as u64
         });
-        let is_directive = line == 1 && cells[0].starts_with("sep=");
+        let is_directive = (line == 1 && cells[0].starts_with("sep=")) || cells[0].starts_with("```");
         if !is_directive && cells.iter().any(|cell| !cell.is_empty()) {
             rows.push(Row { line, cells });
         }
@@ -200,6 +203,7 @@ mod tests {
             "\"Let go, now\",open_gripper\nHi,none",
             "sep=;\nMy cases;\n;\n Tool ;Request\nOpen_gripper;Let go, now\n;Hi\n;\n",
             "\tid\tQuery\tExpected tool\tnotes\n\t1\tLet go, now\topen_gripper\tx\n\t2\tHi\t-\t\n",
+            "```csv\nrequest,tool\n\"Let go, now\",open_gripper\nHi,\n```\n",
             "Anfrage;Werkzeug\nLet go, now;open_gripper\nHi;\n",
         ] {
             assert_eq!(read_cases(text).unwrap(), want, "{text}");

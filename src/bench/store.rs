@@ -29,6 +29,8 @@ const RANKINGS: &str = "retrieval.jsonl";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub suite_sha256: String,
+    /// Covers the examples, value lists, always-offered tools and confidence thresholds.
+    pub policy_sha256: String,
     #[serde(flatten)]
     pub design: Design,
     pub embedder: String,

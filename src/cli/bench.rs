@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::input::printable;
 use super::table::table;
@@ -23,9 +23,9 @@ use crate::config::{Config, Usage, list_or};
 use crate::router::{Options, Strategy};
 
 const DEFAULT_SIZES: [usize; 6] = [5, 10, 25, 50, 100, usize::MAX];
-const DEFAULT_MENU_SIZES: [usize; 3] = [1, 2, 4];
+const DEFAULT_MENU_SIZES: [usize; 2] = [1, 3];
 /// Few enough for a sweep to end in minutes on two cores.
-const DEFAULT_CASES: usize = 8;
+const DEFAULT_CASES: usize = 6;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -44,7 +44,7 @@ pub struct Bench {
     /// What to compare; `oracle` is offered just the right tools [default: all five]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     strategies: Vec<Arm>,
-    /// The most cases [default: 8 in a sweep of sizes, else all]
+    /// The most cases [default: 6 in a sweep of sizes, else all]
     #[arg(long, value_name = "N")]
     limit: Option<NonZeroUsize>,
     /// The most nested catalogs [default: as many as the cases need, and at least 2]
@@ -143,7 +143,8 @@ impl Bench {
         let results = &session.store.results;
         let runs = Summary::of_runs(std::slice::from_ref(results));
         let published = publish(&runs, &results.folder);
-        ran.with_context(|| format!("the same command resumes the run in {}", results.folder.display()))?;
+        let folder = results.folder.display();
+        ran.map_err(|error| anyhow!("{error:#}; the same command resumes it from {folder}"))?;
         self.min_accuracy.map_or(Ok(()), |least| runs.iter().try_for_each(|run| guard(run, least)))?;
         published
     }

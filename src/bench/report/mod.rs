@@ -10,7 +10,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
 use self::document::Part;
 pub use self::document::Table;
@@ -21,6 +22,12 @@ use super::summary::Summary;
 use super::trial::{Outcome, Sweep};
 use crate::paths::write_atomically;
 
+#[derive(Serialize)]
+struct SummaryFile<'a> {
+    version: u64,
+    runs: &'a [Summary<'a>],
+}
+
 /// Writes the reports, `summary.json`, the CSV files and the charts into `folder`.
 pub fn write(runs: &[Summary], folder: &Path) -> Result<()> {
     let save = |name: &str, bytes: &[u8]| {
@@ -29,7 +36,7 @@ pub fn write(runs: &[Summary], folder: &Path) -> Result<()> {
     };
     let suites: BTreeSet<_> = runs.iter().map(|run| &*run.header.suite).collect();
     let (title, parts) = (format!("shortlist bench: {}", Vec::from_iter(suites).join(", ")), parts(runs));
-    save("summary.json", &serde_json::to_vec_pretty(&json!({"version": VERSION, "runs": runs}))?)?;
+    save("summary.json", &serde_json::to_vec_pretty(&SummaryFile { version: VERSION, runs })?)?;
     save("report.md", document::markdown(&title, &parts).as_bytes())?;
     save("report.html", document::html(&title, &parts).as_bytes())?;
     for part in parts.into_iter().chain(charts::halves(runs).map(Part::Chart)) {
@@ -37,8 +44,11 @@ pub fn write(runs: &[Summary], folder: &Path) -> Result<()> {
             save(&chart.file, chart.svg.as_bytes())?;
         }
     }
-    let sheets: [(_, fn(&Summary) -> Vec<Value>); 3] =
-        [("summary.csv", tidy::summary), ("results.csv", tidy::trials), ("retrieval.csv", tidy::retrieval)];
+    let sheets = [
+        ("summary.csv", tidy::summary as fn(&Summary) -> Vec<Value>),
+        ("results.csv", tidy::trials),
+        ("retrieval.csv", tidy::retrieval),
+    ];
     for (name, rows) in sheets {
         let rows: Vec<_> = runs.iter().flat_map(rows).collect();
         if !rows.is_empty() {
@@ -82,7 +92,7 @@ pub fn cautions(runs: &[Summary]) -> Vec<String> {
             }),
             is_simulated.then(|| "The board and its sensor are simulated.".into()),
             cases.map(|cases| {
-                format!("With {cases} cases the intervals are wide; --limit sets how many run.")
+                format!("With {cases} cases, treat all this as a first look; --limit sets how many run.")
             }),
             (failed.first().and_then(|trial| trial.error.as_ref())).map(|error| {
                 format!(
@@ -153,7 +163,7 @@ fn parts(runs: &[Summary]) -> Vec<Part> {
 const ACCURACY: &str = "Right tool: exactly the wanted set of tools was called. Right call: so were the \
     arguments. Chance-corrected: right tool, over the cases that want a call, with a blind guess at 0%. \
     Unwanted calls: the share of the other cases that got one. Brackets hold 95% intervals. The oracle is \
-    offered just the wanted tools, and shows what perfect retrieval would give.";
+    a menu of just the wanted tools: what perfect retrieval would give that strategy.";
 const COST: &str = "Means for one request. A cache hit is a request whose tools were all in a cached prefix.";
 const COLD: &str = "A cold request has the model loaded and nothing cached. The warm-up caches each tool's \
     prefix, as the daemon does while idle. Neither is part of the other tables.";

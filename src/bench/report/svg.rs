@@ -61,7 +61,7 @@ impl Canvas {
 
     fn marker(&mut self, x: f64, y: f64, series: &Series, hint: &str) {
         let (colour, shape) = LOOKS[series.look % LOOKS.len()];
-        let (fill, hint) = (if series.run % 2 == 0 { colour } else { "#fff" }, escape(hint));
+        let (fill, hint) = (if series.run.is_multiple_of(2) { colour } else { "#fff" }, escape(hint));
         _ = writeln!(
             self.0,
             r#"<path transform="translate({x:.1} {y:.1})" d="{shape}" fill="{fill}" stroke="{colour}" stroke-width="1.5"><title>{hint}</title></path>"#
@@ -90,7 +90,7 @@ impl Canvas {
     fn legend(&mut self, all: &[Series], width: f64) -> f64 {
         let (mut x, mut y, mut run) = (MARGIN, 22.0, 0);
         for series in all {
-            let length = 56.0 + CHARACTER * series.label.chars().count() as f64;
+            let length = 64.0 + CHARACTER * series.label.chars().count() as f64;
             if x > MARGIN && (x + length > width || series.run != run) {
                 (x, y) = (MARGIN, y + 20.0);
             }
