@@ -65,7 +65,7 @@ impl Progress {
         self.done += work;
         let share = if self.total > 0.0 { (self.done / self.total).min(1.0) } else { 1.0 };
         let left = match self.started.elapsed().as_secs_f64() * (1.0 - share) / share {
-            seconds if !seconds.is_finite() => String::new(),
+            _ if share < 0.05 => String::new(),
             seconds if seconds < 90.0 => format!(", about {seconds:.0} s left"),
             seconds => format!(", about {:.0} min left", seconds / 60.0),
         };
