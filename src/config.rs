@@ -101,7 +101,7 @@ pub struct Config {
     /// The precision of the attention cache [default: f16, or q8 if memory is short]
     #[arg(long, global = true, env = "SHORTLIST_KV_TYPE")]
     pub kv_type: Option<KvType>,
-    /// Memory for cached prefixes, such as 256MB; 0 turns the cache off [default: what fits, up to 192MiB]
+    /// Memory for cached prefixes, such as 256MB; 0 turns the cache off [default: what fits, up to 336MiB]
     #[arg(long, global = true, value_name = "SIZE", env = "SHORTLIST_PREFIX_CACHE")]
     pub prefix_cache: Option<ByteSize>,
     /// Disk for the prefixes of catalog files; 0 keeps none [default: 1GiB]
@@ -132,6 +132,11 @@ pub struct Config {
     pub upstream: upstream::Settings,
     #[arg(skip)]
     pub serve: crate::gateway::Settings,
+    /// The device's rates, which `shortlist tune` measures.
+    #[arg(skip)]
+    prefill_tokens_per_s: Option<f32>,
+    #[arg(skip)]
+    decode_tokens_per_s: Option<f32>,
     #[arg(skip)]
     version: Option<i64>,
 }
@@ -236,6 +241,10 @@ impl Config {
             top_k: only(&self.top_k, "--top-k")?.map(|k| k.get()),
             fusion: self.dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
             min_confidence: Thresholds::default().with(&self.min_confidence),
+            prefill_speedup: self
+                .prefill_tokens_per_s
+                .zip(self.decode_tokens_per_s)
+                .map(|(prefill, decode)| prefill / decode),
             ..Options::default()
         })
     }

@@ -12,6 +12,7 @@ mod models;
 mod search;
 mod serve;
 mod table;
+mod tune;
 
 use std::io;
 use std::process::ExitCode;
@@ -53,6 +54,8 @@ enum Command {
     Models(models::ModelsCommand),
     /// Describe this machine and the memory plan, and list each problem with its cure
     Doctor(doctor::Doctor),
+    /// Measure the model's speed on this device, which `auto` then takes into account
+    Tune(tune::Tune),
     /// Print the manual page
     Man(manual::Man),
     /// Print a shell's completion script
@@ -80,6 +83,7 @@ impl Cli {
             Command::Ask(ask) => ask.run(&config),
             Command::Search(search) => search.run(&config),
             Command::Doctor(doctor) => doctor.run(&config),
+            Command::Tune(tune) => tune.run(&config),
             Command::Man(man) => man.run(),
             Command::Completions(completions) => completions.run(),
             Command::Mcp => mcp::run(&config),

@@ -17,9 +17,10 @@ use crate::inference::Cancel;
 use crate::router::{Control, Options, Request, RouteError, Router, Strategy, Toolbox};
 
 /// Warm-up fills this share of a cache, and leaves the rest to conversations.
-const SHARE: f64 = 0.7;
-/// About what a template writes after the tools, which each tool's prefix repeats.
-const TRAILER_TOKENS: usize = 100;
+const SHARE: f64 = 0.9;
+/// About what a template writes after the tools, which each tool's prefix repeats, less the start
+/// of a tool, which all share.
+const TRAILER_TOKENS: usize = 64;
 /// Few texts have fewer bytes to a token.
 const BYTES_PER_TOKEN: usize = 3;
 const REMEMBERED_SETUPS: NonZeroUsize = NonZeroUsize::new(256).unwrap();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use llama_cpp_2::model::LlamaModel;
@@ -16,6 +16,7 @@ use super::grammar::{Callable, Grammars};
 use super::prefix_cache::{PrefixCache, Prefixes};
 use super::prefix_disk::PrefixDisk;
 use super::sampling::log_probability;
+use super::speed::{self, BATCHES};
 use super::{Device, Error, Prompt, Prompter, Run, Token, device};
 use crate::digest::Digest;
 use crate::models::Llm;
@@ -157,6 +158,11 @@ impl Engine {
     /// The most tokens that a prompt and its reply may take.
     pub fn context_tokens(&self, lane: Lane) -> usize {
         self.lanes[lane as usize].max_tokens
+    }
+
+    /// The time of a pass over each of [`BATCHES`].
+    pub fn pass_costs(&mut self) -> Result<[Duration; BATCHES.len()], Error> {
+        speed::pass_costs(self.lanes[Lane::Short as usize].with_room(GROWTH_TOKENS / 2)?.0)
     }
 
     /// Drops what was kept for the request that has ended.

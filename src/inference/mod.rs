@@ -10,10 +10,13 @@ mod draft;
 mod engine;
 mod grammar;
 mod hooks;
+#[cfg(test)]
+mod measurements;
 mod prefix_cache;
 mod prefix_disk;
 mod prompt;
 mod sampling;
+mod speed;
 mod syntax;
 mod template;
 mod text_stream;
@@ -31,6 +34,7 @@ pub use grammar::Callable;
 pub use prefix_cache::Prefixes;
 pub use prompt::{Prompt, Prompter, ShownTool};
 pub use sampling::Sampling;
+pub use speed::BATCHES;
 
 type Token = u32;
 

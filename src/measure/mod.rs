@@ -22,3 +22,14 @@ pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes};
 pub use record::{Finish, Latency, Prefix, Record, Remote};
 pub use sensor::{Description, Problem, Rail};
 pub use steps::{Outcome, Step, StepCall};
+
+/// The median wall time of `work` in microseconds, for micro-benchmarks.
+#[cfg(test)]
+pub fn median_micros<T, E>(mut work: impl FnMut() -> Result<T, E>) -> Result<u128, E> {
+    let timed = |_| {
+        let started = std::time::Instant::now();
+        work().map(|result| (started.elapsed().as_micros(), std::hint::black_box(result)).0)
+    };
+    let mut times = (0..101).map(timed).collect::<Result<Vec<_>, E>>()?;
+    Ok(*times.select_nth_unstable(50).1)
+}

@@ -35,7 +35,9 @@ const CONTEXT_STEP_TOKENS: usize = 256;
 const MAX_CONTEXT_TOKENS: usize = 1 << 24;
 
 /// Context, cache type and prefix cache, best first. Eight bits come late, as they slow a CPU down.
-const STEPS: [(usize, KvType, u64); 8] = [
+const STEPS: [(usize, KvType, u64); 9] = [
+    // Holds the default model's prefixes for about 70 tools.
+    (8192, KvType::F16, 336 * MIB),
     (8192, KvType::F16, 192 * MIB),
     (8192, KvType::F16, 128 * MIB),
     (4096, KvType::F16, 128 * MIB),

@@ -62,7 +62,7 @@ fn plenty_of_memory_gives_the_ceilings_and_no_more() {
     let plan = plan(&wishes(), 120_000 * MB).unwrap();
     let settings = plan.engine_settings();
     assert_eq!((settings.context_tokens, settings.full_context_tokens), (8192, 32_768));
-    assert_eq!((settings.prefix_cache_bytes, settings.full_prefix_cache_bytes), (192 << 20, 192 << 20));
+    assert_eq!((settings.prefix_cache_bytes, settings.full_prefix_cache_bytes), (336 << 20, 336 << 20));
     assert_eq!((settings.kv_type, plan.reduced), (KvType::F16, false));
 }
 

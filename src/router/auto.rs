@@ -18,6 +18,10 @@ struct Reach {
 }
 
 const CLOSE: Reach = Reach { tools: 4, gap: 0.1 };
+/// Where prefill is this many times faster than decoding, as on a GPU, a ballot costs about what one
+/// decoded token does, and more candidates get one.
+const CHEAP_BALLOT_SPEEDUP: f32 = 15.0;
+const CLOSE_IF_CHEAP: Reach = Reach { tools: 6, gap: 0.15 };
 /// The second chance, when no close candidate suits.
 const WIDE: Reach = Reach { tools: 6, gap: 0.25 };
 /// Below this fit the request is not about tools at all, and a second chance is not worth its time.
@@ -127,8 +131,10 @@ impl Turn<'_, '_> {
 
     fn serve(&mut self, messages: &[Message], candidates: &[Candidate]) -> Result<Outcome, RouteError> {
         let best = candidates[0];
+        let is_cheap = self.options.prefill_speedup.is_some_and(|speedup| speedup >= CHEAP_BALLOT_SPEEDUP);
+        let close = if is_cheap { CLOSE_IF_CHEAP } else { CLOSE };
         let mut ballots = Vec::new();
-        if self.voters(candidates, &CLOSE).len() == 1 {
+        if self.voters(candidates, &close).len() == 1 {
             let Some(leaning) = self.call_if_suited(messages, best.tool, standing(candidates, 0))? else {
                 return Ok(Outcome::Answered);
             };
@@ -137,7 +143,7 @@ impl Turn<'_, '_> {
             }
         }
         let mut nearest = best.tool;
-        for reach in [CLOSE, WIDE] {
+        for reach in [close, WIDE] {
             let mut voters = self.voters(candidates, &reach);
             if voters.len() == 1 || voters.len() == ballots.len() {
                 continue;

@@ -7,6 +7,8 @@ mod auto;
 #[cfg(test)]
 mod evidence;
 mod judge;
+#[cfg(test)]
+mod measurements;
 mod planner;
 mod request;
 mod search;
