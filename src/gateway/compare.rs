@@ -11,6 +11,7 @@ use crate::router::{Answer, Control, Request, RouteError, Router, Strategy, Tool
 
 /// How long earlier work lingers in the readings of the slowest sensor.
 const SENSOR_LAG: Duration = Duration::from_secs(3);
+const MAX_WARMED_TOKENS: usize = 131_072;
 const POLL: Duration = Duration::from_millis(5);
 
 /// The full list's answer. Its prefix is cached first, as a server that had been running would have it.
@@ -22,7 +23,10 @@ pub fn baseline(
 ) -> Result<Answer, RouteError> {
     let mut request = request.clone();
     request.options.strategy = Strategy::Full;
-    router.warm_full(toolbox, &request.messages, cancel)?;
+    // A catalog far beyond any context is refused below from its count; warming would render all of it.
+    if router.planner().catalog_tokens(toolbox)? <= MAX_WARMED_TOKENS {
+        router.warm_full(toolbox, &request.messages, cancel)?;
+    }
     // The meter's own wait could not give way to a live request.
     let rested = Instant::now() + SENSOR_LAG;
     while router.meter().watts().is_some() && Instant::now() < rested && !cancel.is_cancelled() {

@@ -19,10 +19,10 @@ function element(tag, className, ...children) {
 
 const note = (text) => element("p", "note", text);
 const whole = (n) => Math.round(n).toLocaleString("en");
-const duration = (ms) => (ms < 1000 ? `${whole(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+const duration = (ms) => (ms < 1000 ? `${whole(ms)}\u00a0ms` : `${(ms / 1000).toFixed(1)}\u00a0s`);
 const megabytes = (bytes) => `${whole(bytes / 1e6)} MB`;
-const joules = (n) => `${n.toFixed(Math.abs(n) < 10 ? 2 : 0)} J`;
-const saved = (short, full) => `${whole(100 * (1 - short / full))}%`;
+const joules = (n) => `${n.toFixed(Math.abs(n) < 10 ? 2 : 0)}\u00a0J`;
+const saved = (short, full) => `${whole(100 * Math.abs(1 - short / full))}% ${short > full ? "more" : "less"}`;
 
 function table(head, rows, isMarked = () => false) {
   const row = (tag, cells, name) => element("tr", name, ...cells.map((cell) => element(tag, "", cell)));
@@ -141,6 +141,7 @@ function answer(calls, text, record) {
   ];
   const remarks = [
     menu.length > 0 && menu.length < record.catalog_tools && `Menu: ${menu.join(", ")}`,
+    record.prefix === "cold" && "These tools were not cached yet, so this took longer than it will again.",
     doubts.length > 0 && `The energy figure is ${doubts.join(" and ")}.`,
     ...(record.warnings ?? []),
   ];
