@@ -1,0 +1,67 @@
+//! The daemon's log, and what `log` makes of it.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::serve_client::{CHAT, Daemon, eventually, path, said, with};
+use crate::support::Home;
+
+const LOG: &str = "shortlist/log.sqlite";
+
+#[test]
+fn idle_comparisons_are_logged_without_text_and_survive_a_kill() {
+    let home = Home::new();
+    let daemon = Daemon::start(&home, "--tools tools.json --strategy routed --compare-rate 1");
+    let reply = daemon.post(CHAT, said("What is the weather in Zanzibar?")).json();
+    eventually(|| home.run("log", "").stdout.contains("baseline"));
+    assert_eq!(daemon.metric("comparisons_total"), 1.0);
+    drop(daemon);
+
+    for file in fs::read_dir(path(&home, "shortlist")).unwrap() {
+        assert!(!String::from_utf8_lossy(&fs::read(file.unwrap().path()).unwrap()).contains("Zanzibar"));
+    }
+    let [entry] = home.run("log", "").json(0);
+    assert_eq!(entry["record"]["id"], reply["shortlist"]["id"]);
+    assert_eq!(entry["calls"], json!([{"name": "get_weather", "server": null}]));
+    let baseline = &entry["baseline"];
+    assert_eq!((&baseline["record"]["strategy"], &baseline["same_calls"]), (&json!("full"), &json!(true)));
+    home.run("log --suite suite", "").assert_refused(1, "--log-text");
+}
+
+#[test]
+fn logged_text_is_exported_as_csv_and_as_a_suite() {
+    let home = Home::new();
+    let daemon = Daemon::start(&home, "--tools tools.json --log-text");
+    let request = "=1+1, \"quoted\"\nSet a timer for 5 minutes.";
+    let fields = json!({"tools": [{"name": "beep"}], "tool_choice": {"function": {"name": "set_timer"}}});
+    daemon.post(CHAT, with(said(request), fields)).json();
+    daemon.signal(libc::SIGTERM);
+    assert!(daemon.exits_cleanly());
+
+    let csv = home.run("log --csv", "").stdout;
+    let rows: Vec<std::collections::HashMap<String, String>> =
+        csv::Reader::from_reader(csv.as_bytes()).deserialize().collect::<Result<_, _>>().unwrap();
+    assert_eq!((rows.len(), &rows[0]["request"]), (1, &format!("'{request}")));
+
+    assert_eq!(home.run("log --tools tools.json --suite suite", "").code, 0);
+    let case: serde_json::Value =
+        serde_json::from_slice(&fs::read(path(&home, "suite/cases.jsonl")).unwrap()).unwrap();
+    assert_eq!(case["expect"], json!([{"name": "set_timer", "arguments": {"minutes": [5]}}]));
+    assert_eq!(case["messages"][0]["content"], request);
+    assert_eq!(home.run("search --json --tools suite beep", "").json::<1>(0)[0]["tools"][0]["name"], "beep");
+    home.run("log --tools tools.json --suite suite", "").assert_refused(1, "already holds a suite");
+}
+
+#[test]
+fn a_log_that_cannot_be_written_stops_no_answer_and_resumes() {
+    let home = Home::new();
+    fs::create_dir_all(path(&home, LOG)).unwrap();
+    let daemon = Daemon::start(&home, "");
+    let ask = || daemon.post(CHAT, with(said("Hello"), json!({"max_tokens": 1}))).json();
+    ask();
+    eventually(|| daemon.metric("unlogged_total") == 1.0);
+    fs::remove_dir(path(&home, LOG)).unwrap();
+    let id = ask()["shortlist"]["id"].as_str().unwrap().to_owned();
+    eventually(|| home.run("log", "").stdout.contains(&id));
+}
