@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Measures what shortlist adds to a call of the reference server `everything`, with the official SDK.
 
+Both routes are compared with a direct call on stdio, so that of `/mcp` includes the SDK's cost of HTTP.
 Run `scripts/setup --tests` and `cargo build --release` first, then
 `target/venv/bin/python benches/mcp_overhead.py`. It exits 1 if a route adds 5 ms or more to the median.
 """

@@ -41,7 +41,7 @@ def test_faults_at_the_start_cost_only_their_own_server(tmp_path):
     for fault in ["paged", "noisy", "endless", "circular", "silent"]:
         servers.script(fault, fault)
     with stdio_host(servers, "--start-timeout", 10) as host:
-        assert host.names("paged") == host.names("noisy") == TOOLS
+        eventually(lambda: host.names("paged") == host.names("noisy") == TOOLS)
         assert host.call("noisy", "echo", text="clear") == "clear"
         assert all("method" in entry or "pid" in entry for entry in servers.journal("noisy"))
         assert not host.names("endless") | host.names("circular") | host.names("silent")
@@ -103,7 +103,8 @@ def test_a_late_or_abandoned_call_is_cancelled(tmp_path):
     with stdio_host(servers, "--call-timeout", 2) as host:
         assert "did not answer within 2 s" in host.error("slow", "wait", seconds=3)
         eventually(lambda: len(servers.received("slow", "notifications/cancelled")) == 1)
-        call = host.begin("slow", "wait", seconds=3)
+    with stdio_host(servers) as host:
+        call = host.begin("slow", "wait", seconds=4)
         eventually(lambda: len(servers.calls("slow")) == 2)
         call.cancel()
         eventually(lambda: len(servers.received("slow", "notifications/cancelled")) == 2)

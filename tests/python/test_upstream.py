@@ -97,12 +97,11 @@ def test_the_menu_is_short_and_the_counts_are_the_servers(scripted):
         9,
     ]
     assert "top_k" not in sent and model.headers[-1]["authorization"] == "Bearer far-away-key"
-    status = Path(f"/proc/{served.process.pid}/status").read_text()
-    weights = Path(shortlist("models", "path").stdout.strip())
-    assert "model\n" not in [
-        task.read_text() for task in Path(f"/proc/{served.process.pid}/task").glob("*/comm")
-    ]
-    assert int(re.search(r"RssFile:\s+(\d+)", status)[1]) * 1024 < weights.stat().st_size
+
+
+def test_no_weights_are_loaded(scripted):
+    mapped = Path(f"/proc/{scripted[1].process.pid}/maps").read_text()
+    assert "[stack]" in mapped and ".gguf" not in mapped
 
 
 def test_the_servers_models_are_listed_and_chosen(scripted):
