@@ -277,7 +277,8 @@ mod tests {
         #[test]
         fn an_argument_without_variables_arrives_unchanged(argument in r#"[a-zé/*,\]{}"\\ \n]{0,24}"#) {
             let source = json!({"mcpServers": {"a": {"command": "a", "args": [argument]}}}).to_string();
-            prop_assert_eq!(&program(&read_as("a.json", source).entries.unwrap()[0]).arguments, &[argument]);
+            let entries = read_as("a.json", source).entries.unwrap();
+            prop_assert_eq!(&program(&entries[0]).arguments, &vec![argument]);
         }
     }
 }
