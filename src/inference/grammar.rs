@@ -14,8 +14,9 @@ use lru::LruCache;
 use serde_json::{Value, json};
 
 use super::Token;
-use super::syntax::{Arguments, Syntax};
+use super::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, keyword};
 use super::vocab::Vocab;
+use crate::catalog::Validator;
 use crate::digest::Digest;
 
 /// The cache is bounded by the size of the grammars' sources, each counted as at least
@@ -154,27 +155,35 @@ fn json_rule(schema: &Value) -> String {
 
 /// Rules for `a=1, b=True`: the schema's properties in order, the optional ones skippable.
 fn keyword_rules(rule: &str, schema: &Value, source: &mut String) {
-    let properties: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
+    let properties = schema["properties"].as_object().into_iter().flatten();
+    let properties: Vec<_> = properties.filter(|(_, property)| **property != false).collect();
     let required = |key: &str| schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()));
     _ = writeln!(source, "{rule}: {rule}_first0");
     for (n, (key, property)) in properties.iter().enumerate() {
-        let value = if property["type"] == "boolean" {
-            "\"True\" | \"False\"".to_owned()
-        } else {
-            // References are relative to the root, so each value keeps the root's definitions.
-            let mut property = if property.is_object() { (*property).clone() } else { json!({}) };
-            for definitions in ["$defs", "definitions"].into_iter().filter(|name| schema.get(name).is_some())
-            {
-                property[definitions] = schema[definitions].clone();
-            }
-            json_rule(&property)
-        };
-        _ = writeln!(source, "{rule}_value{n}: {value}");
+        _ = writeln!(source, "{rule}_value{n}: {}", keyword_value(property, schema));
         for (state, comma) in [("first", ""), ("rest", ", ")] {
-            let (next, keyword) = (n + 1, Value::from(format!("{comma}{key}=")));
+            let (next, keyword) = (n + 1, Value::from(format!("{comma}{}", keyword(key))));
             let skip = if required(key) { String::new() } else { format!(" | {rule}_{state}{next}") };
             _ = writeln!(source, "{rule}_{state}{n}: {keyword} {rule}_value{n} {rule}_rest{next}{skip}");
         }
     }
     _ = writeln!(source, "{rule}_first{0}: \"\"\n{rule}_rest{0}: \"\"", properties.len());
+}
+
+/// A keyword's value: JSON, or Python's spelling of a constant that the property allows.
+fn keyword_value(property: &Value, root: &Value) -> String {
+    // References are relative to the root, so each value keeps the root's definitions.
+    let mut schema = if property.is_object() { property.clone() } else { json!({}) };
+    if let Some(definitions) = root.get("$defs") {
+        schema["$defs"] = definitions.clone();
+    }
+    let validator = Validator::new(&schema).ok();
+    let allowed = |value| validator.as_ref().is_some_and(|validator| validator.validate(value).is_ok());
+    let constants = PYTHON_CONSTANTS;
+    let mut choices: Vec<_> =
+        constants.iter().filter(|(_, value)| allowed(value)).map(|(name, _)| format!("\"{name}\"")).collect();
+    if property["type"] != "boolean" || choices.is_empty() {
+        choices.push(json_rule(&schema));
+    }
+    choices.join(" | ")
 }

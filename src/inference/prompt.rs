@@ -116,12 +116,33 @@ impl Prompter {
         if !shows_probe(&prompter, std::slice::from_ref(&user), &[ShownTool::probe()]) {
             prompter.syntax = &GENERIC;
         }
+        if prompter.replies_with_space() {
+            prompter.syntax = prompter.syntax.spaced();
+        }
         let call = Call { name: PROBE.into(), server: None, arguments: json!({}) };
         let called = Message { calls: vec![call], ..Message::new(Role::Assistant, "") };
-        prompter.renders_calls =
-            shows_probe(&prompter, &[user.clone(), called, Message::new(Role::Tool, "1")], &[]);
+        let mut history = vec![user.clone(), called, Message::new(Role::Tool, "1")];
+        prompter.renders_calls = shows_probe(&prompter, &history, &[]);
+        // Mistral Nemo's template loses the system text unless the user spoke last.
+        history[1].calls[0].name = "tool".into();
+        history.insert(0, Message::new(Role::System, PROBE));
+        prompter.renders_system &=
+            prompter.render_as(Form::Native, &history, &[]).ok().is_none_or(|text| text.contains(PROBE));
         prompter.render(&[user], &[])?;
         Ok(prompter)
+    }
+
+    /// Whether a past reply, once tokenized, starts with a space that the prompt before it lacks.
+    fn replies_with_space(&self) -> bool {
+        let read = |messages: &[Message]| -> Option<String> {
+            let tokens = self.vocab.tokenize(&self.render_as(Form::Flat, messages, &[]).ok()?);
+            String::from_utf8(tokens.iter().flat_map(|&token| self.vocab.piece(token)).copied().collect())
+                .ok()
+        };
+        let turns = [(Role::User, "Hello"), (Role::Assistant, PROBE), (Role::User, "Hello")];
+        let turns = turns.map(|(role, text)| Message::new(role, text));
+        read(&turns).is_some_and(|text| text.contains(&format!(" {PROBE}")))
+            && read(&turns[..1]).is_some_and(|text| !text.ends_with(' '))
     }
 
     /// The name of the form in which this model writes calls.
@@ -177,7 +198,7 @@ impl Prompter {
 
     pub(super) fn render(&self, messages: &[Message], tools: &[ShownTool]) -> Result<String> {
         // Templates refuse much that clients send: results without calls, two user turns in a row.
-        let native = (*self.syntax != GENERIC).then(|| self.render_as(Form::Native, messages, tools).ok());
+        let native = (!self.syntax.is_generic()).then(|| self.render_as(Form::Native, messages, tools).ok());
         let mut text = match native.flatten() {
             Some(text) => text,
             None => {
@@ -196,7 +217,7 @@ impl Prompter {
         let leading = messages.iter().take_while(|message| message.role == Role::System).count();
         let mut system: Vec<String> =
             messages[..leading].iter().map(|message| self.vocab.guard(&message.content).into()).collect();
-        if *self.syntax == GENERIC && !tools.is_empty() {
+        if self.syntax.is_generic() && !tools.is_empty() {
             let listed: Vec<_> = tools.drain(..).map(|tool| python_json(&tool["function"])).collect();
             system.push([GENERIC_BEFORE_TOOLS, &listed.join("\n"), GENERIC_AFTER_TOOLS].join("\n"));
         }
@@ -204,8 +225,11 @@ impl Prompter {
             Form::Native => self.native_turns(&messages[leading..]),
             Form::Flat => self.flat_turns(&messages[leading..]),
         };
-        if turns.first().is_none_or(|turn| turn["role"] != "user") && (form == Form::Flat || turns.is_empty())
-        {
+        // Some templates put the tools in a user's turn, or take the first turn for one.
+        let greets = form == Form::Native
+            && turns.iter().any(|turn| turn["role"] == "user")
+            && turns[0].get("tool_calls").is_none();
+        if turns.first().is_none_or(|turn| turn["role"] != "user") && !greets {
             turns.insert(0, json!({"role": "user", "content": ""}));
         }
         let system = system.join("\n\n");
@@ -248,6 +272,9 @@ impl Prompter {
                 Role::Tool => ("user", format!("Tool result: {}", self.vocab.guard(&message.content))),
                 Role::User | Role::System => ("user", self.vocab.guard(&message.content).into()),
             };
+            if role == "assistant" && content.is_empty() {
+                continue;
+            }
             let mut turn = json!({"role": role, "content": content});
             if let Some(previous) = turns.pop_if(|previous| previous["role"] == role) {
                 prepend(&mut turn, previous["content"].as_str().unwrap_or_default());
@@ -269,7 +296,7 @@ impl Prompter {
         if message.calls.is_empty() {
             return text;
         }
-        let calls = self.syntax.write(&self.guarded_calls(message));
+        let calls = self.syntax.write(&self.guarded_calls(message)).trim_start().to_owned();
         if text.is_empty() { calls } else { format!("{text}\n{calls}") }
     }
 }

@@ -51,6 +51,8 @@ const GRANITE_3: Syntax =
 const LLAMA_3: Syntax =
     Syntax { name: "llama-3", after_name: "\", \"parameters\": ", separator: None, ..GENERIC };
 const MISTRAL_LIST: Syntax = Syntax { name: "mistral", open: "[TOOL_CALLS][", ..GRANITE_3 };
+const SPACED_GENERIC: Syntax = Syntax { open: " ", ..GENERIC };
+const SPACED_MISTRAL_LIST: Syntax = Syntax { open: "[TOOL_CALLS] [", ..MISTRAL_LIST };
 const MISTRAL_ARGS: Syntax = Syntax {
     name: "mistral-args",
     before_name: "[TOOL_CALLS]",
@@ -91,6 +93,18 @@ impl Syntax {
             () if has("<|start_header_id|>") && has("\"parameters\"") && !xml_arguments => &LLAMA_3,
             () => &GENERIC,
         }
+    }
+
+    /// The same form for a model that starts each stretch of text with a space, as SentencePiece does.
+    pub fn spaced(&'static self) -> &'static Self {
+        [&SPACED_GENERIC, &SPACED_MISTRAL_LIST]
+            .into_iter()
+            .find(|spaced| spaced.name == self.name)
+            .unwrap_or(self)
+    }
+
+    pub fn is_generic(&self) -> bool {
+        self.name == GENERIC.name
     }
 
     /// A name as it stands in a reply.
@@ -155,12 +169,17 @@ impl Syntax {
     }
 }
 
+/// A key and its `=`. A key that could be taken for punctuation is quoted.
+pub fn keyword(key: &str) -> String {
+    if key.contains(['=', '"', ')', ',']) { format!("{}=", Value::from(key)) } else { format!("{key}=") }
+}
+
 fn write_keywords(arguments: &Map<String, Value>) -> String {
-    let keyword = |(key, value): (&String, &Value)| match PYTHON_CONSTANTS.iter().find(|(_, c)| c == value) {
-        Some((constant, _)) => format!("{key}={constant}"),
-        None => format!("{key}={}", python_json(value)),
+    let argument = |(key, value): (&String, &Value)| match PYTHON_CONSTANTS.iter().find(|(_, c)| c == value) {
+        Some((constant, _)) => keyword(key) + constant,
+        None => keyword(key) + &python_json(value),
     };
-    arguments.iter().map(keyword).collect::<Vec<_>>().join(", ")
+    arguments.iter().map(argument).collect::<Vec<_>>().join(", ")
 }
 
 /// Reads one JSON value from the start of `text`.
@@ -175,10 +194,14 @@ pub fn read_json(text: &str) -> Result<(Value, &str)> {
 fn read_keywords(mut text: &str) -> Result<(Value, &str)> {
     let mut arguments = Map::new();
     while !text.starts_with(')') {
-        let (key, rest) = text.split_once('=').context("a keyword is missing")?;
+        let (key, rest) = match text.starts_with('"').then(|| read_json(text)).transpose()? {
+            Some((Value::String(key), rest)) => rest.strip_prefix('=').map(|rest| (key, rest)),
+            _ => text.split_once('=').map(|(key, rest)| (key.to_owned(), rest)),
+        }
+        .context("a keyword is missing")?;
         let constant = |(name, value): &(&str, Value)| Some((value.clone(), rest.strip_prefix(name)?));
         let (value, rest) = PYTHON_CONSTANTS.iter().find_map(constant).map_or_else(|| read_json(rest), Ok)?;
-        arguments.insert(key.to_owned(), value);
+        arguments.insert(key, value);
         text = rest.strip_prefix(", ").unwrap_or(rest);
     }
     Ok((Value::Object(arguments), text))

@@ -21,6 +21,8 @@ impl Template {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // minijinja can iterate over `none`; Python cannot, and templates test for that.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -90,18 +92,46 @@ fn tojson(value: &Value, indent: Option<usize>, options: Kwargs) -> Result<Strin
     if let Some([comma, colon]) = options.get::<Option<Vec<String>>>("separators")?.as_deref() {
         (layout.comma, layout.colon) = (comma.clone(), colon.clone());
     }
-    Ok(layout.dump(value))
+    layout.sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or_default();
+    let json = layout.dump(value);
+    Ok(if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        escape_non_ascii(&json)
+    } else {
+        json
+    })
+}
+
+fn escape_non_ascii(json: &str) -> String {
+    let mut escaped = String::new();
+    for unit in json.encode_utf16() {
+        match u8::try_from(unit).ok().filter(u8::is_ascii) {
+            Some(ascii) => escaped.push(ascii.into()),
+            None => _ = write!(escaped, "\\u{unit:04x}"),
+        }
+    }
+    escaped
+}
+
+/// Python writes very small and very large floats with a signed exponent of two digits.
+fn python_number(value: &Value) -> String {
+    let float = f64::try_from(value.clone()).ok().filter(|_| !value.is_integer());
+    let scientific = float.map(|float| format!("{float:e}")).unwrap_or_default();
+    match scientific.split_once('e').and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {
+        Some((digits, power)) if !(-4..16).contains(&power) => format!("{digits}e{power:+03}"),
+        _ => value.to_string(),
+    }
 }
 
 struct Layout {
     indent: Option<usize>,
     comma: String,
     colon: String,
+    sort_keys: bool,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { indent: None, comma: ", ".into(), colon: ": ".into() }
+        Self { indent: None, comma: ", ".into(), colon: ": ".into(), sort_keys: false }
     }
 }
 
@@ -116,7 +146,7 @@ impl Layout {
         match value.kind() {
             ValueKind::Undefined | ValueKind::None => out.push_str("null"),
             ValueKind::Bool => out.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number => _ = write!(out, "{value}"),
+            ValueKind::Number => out.push_str(&python_number(value)),
             ValueKind::Map => self.write_items(value, ['{', '}'], depth, out),
             ValueKind::Seq | ValueKind::Iterable => self.write_items(value, ['[', ']'], depth, out),
             _ => _ = write!(out, "{}", Json::from(value.to_string())),
@@ -131,7 +161,11 @@ impl Layout {
         };
         out.push(open);
         let mut empty = true;
-        for item in value.try_iter().into_iter().flatten() {
+        let mut items: Vec<_> = value.try_iter().into_iter().flatten().collect();
+        if self.sort_keys && open == '{' {
+            items.sort();
+        }
+        for item in items {
             if !std::mem::take(&mut empty) {
                 out.push_str(&self.comma);
             }
@@ -155,6 +189,21 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn floats_are_written_as_in_python() {
+        assert_eq!(
+            python_json(&json!([1e-5, 0.0001, -1.5e16, 1e15, 0.0])),
+            "[1e-05, 0.0001, -1.5e+16, 1000000000000000.0, 0.0]"
+        );
+    }
+
+    #[test]
+    fn the_date_is_today_s() {
+        let year = || jiff::ZonedDateTime::now().year().to_string();
+        let (before, template) = (year(), Template::new("{{ strftime_now('%Y') }}", "", "").unwrap());
+        assert!([before, year()].contains(&template.render(&[], &[]).unwrap()));
+    }
 
     #[test]
     fn tojson_matches_python() {

@@ -35,6 +35,9 @@ pub struct Vocab {
     spellings: AhoCorasick,
     /// The token of each pattern in `spellings`.
     spelled: Vec<Token>,
+    /// The bytes that start and end those patterns.
+    first_bytes: BTreeSet<u8>,
+    last_bytes: BTreeSet<u8>,
     ends: Vec<Token>,
     memo: Mutex<LruCache<Digest, Vec<Token>>>,
 }
@@ -54,6 +57,10 @@ impl Vocab {
         let spelled: Vec<Token> =
             all.clone().filter(|&t| special[t as usize] && pieces[t as usize].len() > 1).collect();
         let spellings = AhoCorasick::new(spelled.iter().map(|&t| &pieces[t as usize]))?;
+        let edges = |pick: fn(&[u8]) -> Option<&u8>| {
+            spelled.iter().filter_map(|&t| pick(&pieces[t as usize])).copied().collect()
+        };
+        let (first_bytes, last_bytes) = (edges(<[u8]>::first), edges(<[u8]>::last));
         let ends = all.filter(|&t| vocab.is_eog(LlamaToken(t as i32))).collect();
         Ok(Self {
             model,
@@ -61,6 +68,8 @@ impl Vocab {
             special,
             spellings,
             spelled,
+            first_bytes,
+            last_bytes,
             ends,
             memo: Mutex::new(LruCache::new(MEMO_ENTRIES)),
         })
@@ -102,7 +111,7 @@ impl Vocab {
 
     /// Marks `text` so that it tokenizes as plain text wherever a template puts it.
     pub fn guard<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let mut seams = BTreeSet::new();
+        let mut seams: BTreeSet<_> = self.edge_seams(text).collect();
         for found in self.spellings.find_overlapping_iter(text) {
             seams.insert(text.ceil_char_boundary(found.start() + 1));
         }
@@ -126,6 +135,22 @@ impl Vocab {
             from = at;
         }
         Cow::Owned(guarded + &text[from..])
+    }
+
+    /// Seams inside the halves of spellings at the ends of `text`, which a template could complete.
+    fn edge_seams(&self, text: &str) -> impl Iterator<Item = usize> {
+        let (inner, offset) = (text.trim().as_bytes(), text.len() - text.trim_start().len());
+        let spellings = || self.spelled.iter().map(|&token| self.piece(token));
+        let lengths = 1..=inner.len().min(self.spellings.max_pattern_len());
+        let mut heads = lengths.clone().map(|length| &inner[..length]);
+        let head = heads.find(|head| {
+            self.last_bytes.contains(&head[head.len() - 1]) && spellings().any(|s| s.ends_with(head))
+        });
+        let mut tails = lengths.map(|length| &inner[inner.len() - length..]);
+        let tail = tails
+            .find(|tail| self.first_bytes.contains(&tail[0]) && spellings().any(|s| s.starts_with(tail)));
+        // Beside the text, a seam parts it from the template's half and leaves its own tokens alone.
+        [head.map(|_| offset), tail.map(|_| offset + inner.len())].into_iter().flatten()
     }
 
     /// Guards every string and key of a JSON value.
