@@ -19,6 +19,8 @@ mod sampling;
 mod speed;
 mod syntax;
 mod template;
+#[cfg(test)]
+mod tests;
 mod text_stream;
 mod vocab;
 
