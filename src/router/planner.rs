@@ -219,3 +219,63 @@ pub(super) fn most_tools(budget: usize) -> usize {
 fn show(catalog: &Catalog, tool: usize, detail: Detail) -> ShownTool {
     detail.show(&catalog.tools()[tool], catalog.label(tool))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use proptest::prelude::*;
+    use proptest::sample::subsequence;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::models;
+
+    static PLANNER: LazyLock<Planner> = LazyLock::new(|| {
+        Planner::new(Arc::new(Prompter::load(&models::llm(None, false).unwrap()).unwrap()), 400)
+    });
+    static ROBOT: LazyLock<Catalog> = LazyLock::new(|| {
+        Catalog::load(&[concat!(env!("CARGO_MANIFEST_DIR"), "/examples/robot/tools.json").into()]).unwrap()
+    });
+
+    /// The tokens that `menu` really adds to a prompt that lists one other tool.
+    fn growth(menu: &Menu) -> usize {
+        let other = show(&ROBOT, 0, Detail::WHOLE);
+        let count = |tools: &[ShownTool]| {
+            PLANNER.prompter.prompt(&[Message::new(Role::User, "Hi")], tools).unwrap().token_count()
+        };
+        count(&[vec![other.clone()], menu.shown()].concat()) - count(&[other])
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn a_menu_is_the_best_tools_within_the_budget(
+            ranked in subsequence(Vec::from_iter(0..ROBOT.len()), 1..10).prop_shuffle(),
+            budget in prop_oneof![1..100_usize, 100..700_usize],
+        ) {
+            let whole = |tool: usize| PLANNER.tool_tokens(&ROBOT, tool).unwrap();
+            let menu = match PLANNER.menu(&ROBOT, ranked.clone(), budget) {
+                Ok(menu) => menu,
+                Err(error) => {
+                    let least = PLANNER.shortened(&ROBOT, ranked[0], 0).unwrap().tokens;
+                    let cure = format!("at least {least}");
+                    prop_assert!(least > budget && error.to_string().ends_with(&cure));
+                    return Ok(());
+                }
+            };
+            let tools: Vec<_> = menu.entries.iter().map(|entry| entry.tool).collect();
+            prop_assert!(!tools.is_empty() && ranked.starts_with(&tools) && tools.len() <= most_tools(budget));
+            prop_assert!(menu.tokens() <= budget);
+            prop_assert_eq!(growth(&menu), menu.tokens());
+            prop_assert!(ranked.get(tools.len()).is_none_or(|&next| menu.tokens() + whole(next) > budget));
+            for entry in menu.entries.iter().filter(|entry| entry.tokens < whole(entry.tool)) {
+                let named = format!("`{}`", entry.shown.name);
+                prop_assert!(menu.warnings.iter().any(|w| w.contains(&named) && w.contains("shortened")));
+            }
+        }
+    }
+}
