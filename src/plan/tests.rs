@@ -70,7 +70,7 @@ fn plenty_of_memory_gives_the_ceilings_and_no_more() {
 fn the_full_strategy_takes_room_from_other_requests_only_when_it_is_short() {
     let full = Wishes { full_list_first: true, ..wishes() };
     assert!(!plan(&full, 120_000 * MB).unwrap().reduced);
-    let tokens = |wishes| plan(wishes, 5_400 * MB).unwrap().full_list.context_tokens;
+    let tokens = |wishes: &Wishes| plan(wishes, 5_400 * MB).unwrap().full_list.context_tokens;
     assert!(tokens(&wishes()) < 1024 && tokens(&full) > 8192);
 }
 
