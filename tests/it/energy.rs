@@ -1,12 +1,10 @@
 //! Energy as `ask` reports it, on simulated boards.
 
-#[path = "../../src/board/simulated.rs"]
-mod simulated;
-
 use std::process::Command;
 
 use serde_json::{Value, json};
-use simulated::Tree;
+
+use crate::simulated::Tree;
 
 /// The record's energy, and the warnings about it.
 fn ask(tree: &Tree) -> (Value, Vec<String>) {

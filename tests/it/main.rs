@@ -1,8 +1,16 @@
 //! Tests that drive the `shortlist` binary. They share one executable, which is linked once.
 
 mod ask;
+mod bench;
 mod catalog;
+mod doctor;
 mod energy;
 mod models;
 mod search;
+mod serve;
+mod serve_client;
+mod serve_guards;
+mod serve_log;
+#[path = "../../src/board/simulated.rs"]
+mod simulated;
 mod support;

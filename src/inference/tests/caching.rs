@@ -137,7 +137,7 @@ fn a_failed_decode_caches_nothing() {
         let reply = after.ask(SYSTEM, KITCHEN);
         after.assert_same(&reply, &reference);
 
-        rig.engine.forget_prefixes();
+        rig.restart();
         assert_eq!(rig.ask(SYSTEM, KITCHEN).usage.cached_tokens, 0, "{name}: the disk has a state");
     }
 }
