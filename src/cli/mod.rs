@@ -3,7 +3,9 @@
 mod answerer;
 mod ask;
 mod bench;
+mod check;
 mod doctor;
+mod examples;
 mod input;
 mod log;
 mod manual;
@@ -49,6 +51,11 @@ enum Command {
     Log(log::Log),
     /// Measure accuracy, latency, tokens and energy against the number of tools
     Bench(bench::Bench),
+    /// Report what in a catalog will confuse a model, and what to change
+    Check(check::Check),
+    /// Teach the router which tool serves a request
+    #[command(subcommand)]
+    Examples(examples::ExamplesCommand),
     /// Fetch and locate models
     #[command(subcommand)]
     Models(models::ModelsCommand),
@@ -82,6 +89,8 @@ impl Cli {
         match self.command {
             Command::Ask(ask) => ask.run(&config),
             Command::Search(search) => search.run(&config),
+            Command::Check(check) => check.run(&config),
+            Command::Examples(examples) => examples.run(&config),
             Command::Doctor(doctor) => doctor.run(&config),
             Command::Tune(tune) => tune.run(&config),
             Command::Man(man) => man.run(),

@@ -71,6 +71,12 @@ impl Index {
         self.embedder.relatedness(self.vectors.cosine(a, b))
     }
 
+    /// For each tool, the most similar other one and its similarity.
+    pub fn nearest_tools(&self) -> Result<Vec<(usize, f32)>> {
+        let nearest = self.vectors.nearest_rows(self.catalog.len())?.into_iter();
+        Ok(nearest.map(|(tool, cosine)| (tool, self.embedder.relatedness(cosine))).collect())
+    }
+
     /// Whether a name or description of the catalog begins with this stem.
     pub fn is_verb(&self, stem: &str) -> bool {
         self.verbs.0.contains(stem)

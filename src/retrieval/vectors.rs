@@ -1,5 +1,10 @@
 //! Vectors at one byte a dimension. A cosine moves by about 0.001, and a scan reads a quarter as much.
 
+use candle_core::{Device, Tensor};
+
+/// Rows compared with all the others in one matrix product.
+const BLOCK_ROWS: usize = 256;
+
 /// A vector scaled so that its largest component is 127.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Vector {
@@ -44,6 +49,22 @@ impl Matrix {
     pub fn cosine(&self, a: usize, b: usize) -> f32 {
         let (a, b) = (self.row(a), self.row(b));
         dot(a, b) as f32 / (dot(a, a) as f32 * dot(b, b) as f32).sqrt().max(1.0)
+    }
+
+    /// For each of the first `rows`, the nearest other one among them and its cosine.
+    pub fn nearest_rows(&self, rows: usize) -> candle_core::Result<Vec<(usize, f32)>> {
+        let values = self.values[..rows * self.dimensions].iter().map(|&value| f32::from(value)).collect();
+        let all = Tensor::from_vec(values, (rows, self.dimensions), &Device::Cpu)?;
+        let all = all.broadcast_div(&all.sqr()?.sum_keepdim(1)?.sqrt()?.maximum(1f32)?)?;
+        let mut nearest = Vec::with_capacity(rows);
+        for start in (0..rows).step_by(BLOCK_ROWS) {
+            let block = all.narrow(0, start, BLOCK_ROWS.min(rows - start))?.matmul(&all.t()?)?;
+            for (mut cosines, row) in block.to_vec2::<f32>()?.into_iter().zip(start..) {
+                cosines[row] = -1.0;
+                nearest.push(super::fusion::winner(&cosines));
+            }
+        }
+        Ok(nearest)
     }
 
     pub fn bytes(&self) -> usize {

@@ -8,10 +8,10 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use super::mention::{IsAction, Mentions, Places, Speech, phrase};
-use super::{Item, List, Values, allows, is_array, is_text};
+use super::{Companion, Item, List, Values, choices, is_array, is_text};
 use crate::catalog::Tool;
 use crate::chat::{Message, Role};
-use crate::retrieval::{Index, spoken};
+use crate::retrieval::spoken;
 use crate::text::head;
 
 /// How many other turns are searched for what "it" means.
@@ -25,7 +25,7 @@ const MAX_QUOTED_BYTES: usize = 80;
 /// A conversation, ready to bind tools to.
 pub struct Grounding<'a> {
     values: &'a Values,
-    index: &'a Index,
+    is_verb: IsAction<'a>,
     messages: &'a [Message],
 }
 
@@ -49,13 +49,13 @@ pub struct Binding<'a> {
 }
 
 impl<'a> Grounding<'a> {
-    pub fn new(values: &'a Values, index: &'a Index, messages: &'a [Message]) -> Self {
-        Self { values, index, messages }
+    /// `is_verb` tells the stems that name an action of any tool.
+    pub fn new(values: &'a Values, is_verb: IsAction<'a>, messages: &'a [Message]) -> Self {
+        Self { values, is_verb, messages }
     }
 
     /// `None` for a tool that no list applies to.
-    pub fn bind(&self, tool: usize) -> Option<Binding<'a>> {
-        let tool = &*self.index.catalog().tools()[tool];
+    pub fn bind(&self, tool: &'a Tool) -> Option<Binding<'a>> {
         let mut seen = HashSet::new();
         let lists =
             self.values.lists().flat_map(|list| list.parameters_of(tool).map(move |name| (name, list)));
@@ -69,7 +69,7 @@ impl<'a> Grounding<'a> {
         // Particles such as "on" and "up" belong to the verb.
         let is_particle = |stem: &str| stem.len() <= 2 && stem.is_ascii();
         let is_action =
-            |stem: &str| own_words.contains(stem) || is_particle(stem) || self.index.is_verb(stem);
+            |stem: &str| own_words.contains(stem) || is_particle(stem) || (self.is_verb)(stem);
         let mut slots: Vec<_> =
             lists.into_iter().map(|(name, list)| Slot::new(tool, name, list, &request, &is_action)).collect();
         drop_misplaced(&mut slots, &request);
@@ -87,7 +87,7 @@ impl<'a> Grounding<'a> {
         let mut unknown = request.unknown_names(&known, &is_action);
         unknown.truncate(MAX_UNKNOWN_NAMES);
         let mut binding = Binding { tool, slots, schema: tool.grammar_schema().schema.clone() };
-        binding.narrow(&unknown);
+        binding.narrow(&request, &unknown);
         Some(binding)
     }
 }
@@ -160,7 +160,7 @@ impl<'a> Slot<'a> {
 
     /// The request picks its values by name, so the other ways to pick one have nothing to add.
     fn is_decisive(&self) -> bool {
-        !self.mentions.best.is_empty() && !self.mentions.may_be_group && !self.list.selectors.is_empty()
+        !self.mentions.best.is_empty() && !self.mentions.may_be_group
     }
 
     /// The allowed values that `text` is a name of. The value itself comes before an alias.
@@ -201,45 +201,69 @@ impl<'a> Slot<'a> {
 }
 
 impl Binding<'_> {
-    fn narrow(&mut self, unknown: &[&str]) {
+    fn narrow(&mut self, request: &Speech, unknown: &[&str]) {
         let slots = std::mem::take(&mut self.slots);
         let has_target = slots.iter().any(|slot| !slot.allowed.is_empty());
         for slot in slots.iter().filter(|slot| slot.allowed.len() <= MAX_GRAMMAR_VALUES) {
             let names = slot.allowed.iter().flat_map(|item| &item.names).map(String::as_str);
-            let choices: Vec<_> = names.chain(unknown.iter().copied()).flat_map(spellings).collect();
-            if !choices.is_empty() {
-                self.restrict(slot.parameter, choices);
-            } else if has_target {
+            let names: Vec<_> = names.chain(unknown.iter().copied()).flat_map(spellings).collect();
+            if !names.is_empty() {
+self.restrict(slot.parameter, names);
+            } else if has_target && !slot.mentions.is_partly_named {
                 self.forbid(slot.parameter);
             }
         }
-        for slot in &slots {
-            let has_own_list = |selector: &str| slots.iter().any(|other| other.parameter == selector);
-            for selector in &slot.list.selectors {
-                let values = |items: &[&Item]| -> Vec<String> {
-                    let values = items.iter().filter_map(|item| item.companion(selector));
-                    values.filter(|value| allows(self.tool, selector, value)).map(String::from).collect()
-                };
-                let differ = |a: &&Item, b: &&Item| {
-                    a.value() == b.value() && a.companion(selector) != b.companion(selector)
-                };
-                let best = &slot.mentions.best;
-                let tells_apart = best.iter().any(|a| best.iter().any(|b| differ(a, b)));
-                match (slot.is_decisive(), tells_apart) {
-                    (true, false) => self.forbid(selector),
-                    (true, true) => {
-                        self.restrict(selector, values(best));
-                        self.require(selector);
-                    }
-                    (false, _) if !has_own_list(selector) => self.restrict(selector, values(&slot.items)),
-                    (false, _) => {}
-                }
-            }
+        for slot in slots.iter().filter(|slot| !slot.list.selectors.is_empty()) {
             if slot.is_decisive() {
-                self.require(slot.parameter);
+                self.select_by_name(slot);
+            } else {
+                let is_free = |selector: &&String| slots.iter().all(|other| other.parameter != *selector);
+                self.select_a_group(slot, slot.list.selectors.iter().filter(is_free), request, unknown);
             }
         }
         self.slots = slots;
+    }
+
+    /// Leaves only the name, and what tells apart two things that share it.
+    fn select_by_name(&mut self, slot: &Slot) {
+        let best = &slot.mentions.best;
+        for selector in &slot.list.selectors {
+            let differ = |a: &Item, b: &Item| a.value() == b.value() && a.companion(selector) != b.companion(selector);
+            if best.iter().any(|a| best.iter().any(|b| differ(a, b))) {
+                self.restrict(selector, best.iter().filter_map(|item| item.companion(selector)).map(String::from).collect());
+                self.require(selector);
+            } else {
+                self.forbid(selector);
+            }
+        }
+        self.require(slot.parameter);
+    }
+
+    /// A call without a name acts on every match. So it must have the kind of thing that the request
+    /// has, and a request for one thing that is not clear must get a name, and with that a question.
+    fn select_a_group<'s>(&mut self, slot: &Slot, selectors: impl Iterator<Item = &'s String>, request: &Speech, unknown: &[&str]) {
+        let mut is_too_wide = false;
+        for selector in selectors {
+            let kinds = slot.items.iter().flat_map(|item| &item.with).filter(|with| with.parameter == *selector);
+            let (said, others): (Vec<_>, Vec<_>) = kinds.partition(|with| !request.whole(&with.phrases).is_empty());
+            let values = |kinds: &[&Companion]| kinds.iter().map(|with| with.value.clone()).collect();
+            if !said.is_empty() {
+                self.restrict(selector, values(&said));
+                self.require(selector);
+            } else if let Some(first) = others.first() {
+                self.restrict(selector, values(&others));
+                is_too_wide |= others.iter().any(|with| with.value != first.value);
+            } else if choices(&self.tool.schema["properties"][selector]).is_none() {
+                // Nothing lists its values, so the request's own words are all that it can take.
+                self.restrict(selector, unknown.iter().copied().flat_map(spellings).collect());
+                if unknown.is_empty() {
+                    self.forbid(selector);
+                }
+            }
+        }
+        if slot.mentions.is_contradicted || is_too_wide && (!unknown.is_empty() || slot.mentions.is_partly_named) {
+            self.require(slot.parameter);
+        }
     }
 
     fn restrict(&mut self, parameter: &str, mut choices: Vec<String>) {
@@ -281,6 +305,10 @@ impl Binding<'_> {
     pub fn resolve(&self, arguments: &mut Value) -> Result<(), String> {
         let mut companions = Vec::new();
         for slot in &self.slots {
+            // Words that the model also gave to another parameter are no attempt at a name.
+            let others = arguments.as_object().into_iter().flatten();
+            let others = others.filter(|(key, _)| self.slots.iter().all(|slot| slot.parameter != *key) && !slot.list.selectors.contains(key));
+            let spent: Vec<_> = others.filter_map(|(_, value)| value.as_str()).map(phrase).collect();
             let written = match arguments.get_mut(slot.parameter) {
                 Some(Value::Array(values)) => &mut values[..],
                 Some(value) => std::slice::from_mut(value),
@@ -289,12 +317,15 @@ impl Binding<'_> {
             let is_single = written.len() == 1;
             for value in written {
                 let Some(text) = value.as_str() else { continue };
-                let items = slot.named(text);
+                let mut items = slot.named(text);
+                if items.is_empty() && spent.contains(&phrase(text)) {
+                    items.clone_from(&slot.mentions.best);
+                }
                 let item =
                     items.first().filter(|first| items.iter().all(|item| item.value() == first.value()));
                 let item = item.ok_or_else(|| slot.question(text))?;
                 *value = item.value().into();
-                let is_shared = |with: &&super::Companion| {
+                let is_shared = |with: &&Companion| {
                     is_single
                         && items.iter().all(|other| other.companion(&with.parameter) == Some(&with.value))
                 };

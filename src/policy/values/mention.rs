@@ -71,6 +71,8 @@ pub(super) struct Mentions<'a> {
     pub near: Vec<&'a Item>,
     /// The text qualifies a name in a way that fits no value, as "attic light" does among other lights.
     pub is_contradicted: bool,
+    /// Some of `near` answer by their names, and not just as a group.
+    pub is_partly_named: bool,
 }
 
 struct Match<'a> {
@@ -80,6 +82,8 @@ struct Match<'a> {
     /// Those, and the words found in its companions.
     all: Places,
     is_whole: bool,
+    /// Its companions account for all the words.
+    is_in_group: bool,
 }
 
 impl<'t> Speech<'t> {
@@ -147,10 +151,11 @@ impl<'t> Speech<'t> {
             if (is_whole || is_one) && !is_contradicted {
                 mentions.best.extend(meant.iter().map(|found| found.item));
                 mentions.places.extend(places);
-                mentions.may_be_group |= group.iter().any(|rival| !rival.own.is_superset(&meant[0].own));
+                mentions.may_be_group |= group.iter().any(|rival| rival.is_in_group && rival.item.value() != meant[0].item.value());
             } else {
                 mentions.near.extend(meant.iter().map(|found| found.item));
                 mentions.is_contradicted |= is_contradicted;
+mentions.is_partly_named |= meant.iter().any(|found| !found.is_in_group);
             }
         }
         mentions
@@ -159,8 +164,9 @@ impl<'t> Speech<'t> {
     fn matched<'a>(&self, item: &'a Item) -> Option<Match<'a>> {
         let (mut own, whole) = (self.partly(item.phrases.iter()), self.whole(&item.phrases));
         own.extend(&whole);
-        let all = &own | &self.companions(&[item]);
-        (!all.is_empty()).then_some(Match { item, own, all, is_whole: !whole.is_empty() })
+        let companions = self.companions(&[item]);
+let (all, is_in_group) = (&own | &companions, companions.is_superset(&own));
+        (!all.is_empty()).then_some(Match { item, own, all, is_whole: !whole.is_empty(), is_in_group })
     }
 
     /// Whether an unknown word stands right before a part of the name, or another number right after it.
@@ -206,13 +212,18 @@ impl<'t> Speech<'t> {
     }
 }
 
-/// Of values that match the same words: those said whole, or else the one whose name the others only add to.
+/// Of values that match the same words: those said whole, or else those with the most of them in their
+/// names, and of these the one whose name the others only add to.
 fn plainest<'g, 'a>(group: &'g [Match<'a>]) -> Vec<&'g Match<'a>> {
     if group.iter().any(|found| found.is_whole) {
         return group.iter().filter(|found| found.is_whole).collect();
     }
+    let is_by_name = group.iter().any(|found| found.own == found.all && !found.is_in_group);
+    let mut group: Vec<_> = group.iter().filter(|found| !is_by_name || found.own == found.all).collect();
     let name = |found: &'g Match<'a>| &found.item.phrases[0];
-    let shortest = group.iter().map(name).min_by_key(|name| name.len()).cloned().unwrap_or_default();
-    let is_base = group.iter().all(|found| name(found).starts_with(&shortest));
-    group.iter().filter(|found| !is_base || *name(found) == shortest).collect()
+    let shortest = group.iter().copied().map(name).min_by_key(|name| name.len()).cloned().unwrap_or_default();
+    if group.iter().all(|found| name(found).starts_with(&shortest)) {
+        group.retain(|found| *name(found) == shortest);
+    }
+    group
 }
