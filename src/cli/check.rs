@@ -57,9 +57,10 @@ impl Kind {
                 "Easily confused",
                 "Start each description with what sets it apart, give each examples, or merge them with an enum.",
             ),
-            Self::EmptyDescription => {
-                ("Empty descriptions", "Say in a sentence what the tool does, in the words that users would say.")
-            }
+            Self::EmptyDescription => (
+                "Empty descriptions",
+                "Say in a sentence what the tool does, in the words that users would say.",
+            ),
             Self::BloatedDescription => (
                 "Bloated descriptions",
                 "Keep the purpose to a sentence or two, and move usage notes to the parameters they concern.",
@@ -87,20 +88,31 @@ struct Finding {
 impl Check {
     pub fn run(self, config: &Config) -> Result<()> {
         let (toolbox, planner) = (super::toolbox(config)?, config.planner()?);
-        let (catalog, budget) = (toolbox.catalog(), config.options()?.budget.unwrap_or(planner.default_budget()));
+        let (catalog, budget) =
+            (toolbox.catalog(), config.options()?.budget.unwrap_or(planner.default_budget()));
         let positions = || (0..catalog.len()).into_par_iter();
-        let tokens: Vec<_> = positions().map(|tool| planner.tool_tokens(catalog, tool)).collect::<Result<_>>()?;
-        let mut findings: Vec<_> = positions().flat_map_iter(|tool| of_tool(catalog, tool, tokens[tool], budget)).collect();
+        let tokens: Vec<_> =
+            positions().map(|tool| planner.tool_tokens(catalog, tool)).collect::<Result<_>>()?;
+        let mut findings: Vec<_> =
+            positions().flat_map_iter(|tool| of_tool(catalog, tool, tokens[tool], budget)).collect();
         findings.extend(of_pairs(&toolbox)?);
-        let loading = |warning: &String| Finding { kind: Kind::Loading, tools: Vec::new(), message: warning.clone(), weight: 0.0 };
+        let loading = |warning: &String| Finding {
+            kind: Kind::Loading,
+            tools: Vec::new(),
+            message: warning.clone(),
+            weight: 0.0,
+        };
         findings.extend(toolbox.source().warnings().iter().map(loading));
-        findings.sort_by(|a, b| a.kind.cmp(&b.kind).then(b.weight.total_cmp(&a.weight)).then(a.tools.cmp(&b.tools)));
+        findings.sort_by(|a, b| {
+            a.kind.cmp(&b.kind).then(b.weight.total_cmp(&a.weight)).then(a.tools.cmp(&b.tools))
+        });
         let (count, total) = (catalog.len(), tokens.iter().sum::<usize>());
         let report = if self.json {
             let findings: Value = findings.iter().map(|finding| finding.to_json(catalog)).collect();
             json!({"tools": count, "tokens": total, "budget": budget, "findings": findings}).to_string()
         } else {
-            let sections: String = findings.chunk_by(|a, b| a.kind == b.kind).map(|kind| self.section(kind)).collect();
+            let sections: String =
+                findings.chunk_by(|a, b| a.kind == b.kind).map(|kind| self.section(kind)).collect();
             let mean = total / count;
             printable(&format!(
                 "{sections}{count} tools take {total} tokens, {mean} on average, and the budget is {budget}. Findings: {}.",
@@ -113,7 +125,8 @@ impl Check {
     fn section(&self, findings: &[Finding]) -> String {
         let (heading, advice) = findings[0].kind.explain();
         let shown = if self.all { findings.len() } else { findings.len().min(SHOWN_OF_A_KIND) };
-        let mut lines: String = findings[..shown].iter().map(|finding| format!("  {}\n", finding.message)).collect();
+        let mut lines: String =
+            findings[..shown].iter().map(|finding| format!("  {}\n", finding.message)).collect();
         if shown < findings.len() {
             lines += &format!("  and {} more, which --all lists\n", findings.len() - shown);
         }
@@ -132,12 +145,18 @@ impl Finding {
 fn of_tool(catalog: &Catalog, position: usize, tokens: usize, budget: usize) -> Vec<Finding> {
     let (tool, mut findings) = (&catalog.tools()[position], Vec::new());
     let mut report = |kind, weight: usize, fault: String| {
-        findings.push(Finding { kind, tools: vec![position], message: format!("{tool}: {fault}"), weight: weight as f32 });
+        findings.push(Finding {
+            kind,
+            tools: vec![position],
+            message: format!("{tool}: {fault}"),
+            weight: weight as f32,
+        });
     };
     match tool.description.trim() {
         "" => report(Kind::EmptyDescription, 1, "no description".into()),
         text if text.len() > LONG_DESCRIPTION_BYTES => {
-            let fault = format!("{} bytes, of which {LONG_DESCRIPTION_BYTES} at most are embedded", text.len());
+            let fault =
+                format!("{} bytes, of which {LONG_DESCRIPTION_BYTES} at most are embedded", text.len());
             report(Kind::BloatedDescription, text.len(), fault);
         }
         text if tool.examples.is_empty() && repeats_name(tool) => {
@@ -149,7 +168,10 @@ fn of_tool(catalog: &Catalog, position: usize, tokens: usize, budget: usize) -> 
         let share = if tokens > budget { "the budget, so menus shorten it" } else { "half the budget" };
         report(Kind::TokenCost, tokens, format!("{tokens} tokens, over {share}"));
     }
-    tool.grammar_schema().loosened.iter().for_each(|loosened| report(Kind::Loosened, 0, loosened.to_string()));
+    tool.grammar_schema()
+        .loosened
+        .iter()
+        .for_each(|loosened| report(Kind::Loosened, 0, loosened.to_string()));
     findings
 }
 
@@ -179,12 +201,18 @@ fn of_pairs(toolbox: &Toolbox) -> Result<Vec<Finding>> {
             let named: Vec<_> = group.iter().take(3).map(|&tool| tools[tool].to_string()).collect();
             let more = if group.len() > 3 { format!(" and {} more", group.len() - 3) } else { String::new() };
             let message = format!("{}{more}: the same {what}", named.join(", "));
-            findings.push(Finding { kind: Kind::Duplicate, weight: group.len() as f32, tools: group, message });
+            findings.push(Finding {
+                kind: Kind::Duplicate,
+                weight: group.len() as f32,
+                tools: group,
+                message,
+            });
         }
     }
     let nearest = toolbox.index().nearest_tools()?;
     for (a, &(b, similarity)) in nearest.iter().enumerate() {
-        let is_duplicate = names[a] == names[b] || descriptions[a] == descriptions[b] && !descriptions[a].is_empty();
+        let is_duplicate =
+            names[a] == names[b] || descriptions[a] == descriptions[b] && !descriptions[a].is_empty();
         let is_mirrored = b < a && nearest[b].0 == a;
         if similarity >= CONFUSABLE_SIMILARITY && !is_duplicate && !is_mirrored {
             let message = format!("{} and {}: similarity {similarity:.2}", tools[a], tools[b]);

@@ -94,7 +94,13 @@ fn export(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn conversation(router: &mut Router, toolbox: &Toolbox, tool: usize, text: &str, options: &Options) -> Result<Value> {
+fn conversation(
+    router: &mut Router,
+    toolbox: &Toolbox,
+    tool: usize,
+    text: &str,
+    options: &Options,
+) -> Result<Value> {
     let (catalog, messages) = (toolbox.catalog(), vec![Message::new(Role::User, text)]);
     let mut menu = router.planner().search(toolbox, &messages, options)?.tools;
     menu.iter().find(|found| found.shown.name == catalog.label(tool)).context("the menu lacks the tool")?;
@@ -106,7 +112,8 @@ fn conversation(router: &mut Router, toolbox: &Toolbox, tool: usize, text: &str,
     let function = json!({"name": catalog.label(tool), "arguments": arguments.to_string()});
     let call = json!({"id": "call_0", "type": "function", "function": function});
     let tools = menu.into_iter().map(|found| found.shown).map(|shown| {
-        let function = json!({"name": shown.name, "description": shown.description, "parameters": shown.parameters});
+        let function =
+            json!({"name": shown.name, "description": shown.description, "parameters": shown.parameters});
         json!({"type": "function", "function": function})
     });
     let messages = json!([{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}]);

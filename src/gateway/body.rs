@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 use super::error::ApiError;
 use super::tools::ToolList;
 use crate::inference::Sampling;
-use crate::router::{Options, Strategy};
+use crate::router::{Options, Strategy, Threshold};
 use crate::text::head;
 
 pub const MAX_BODY_BYTES: usize = 4 << 20;
@@ -93,6 +93,11 @@ impl Body {
         head(named.unwrap_or(loaded), MAX_MODEL_BYTES).into()
     }
 
+    /// The toolset that the request's `shortlist` object selects.
+    pub fn toolset(&self) -> Result<Option<String>> {
+        Option::deserialize(&self.fields["shortlist"]["toolset"]).context("in `shortlist.toolset`")
+    }
+
     /// The daemon's options under the request's `shortlist` object, and whether that asks to compare.
     pub fn options(&self, defaults: &Options) -> Result<(Options, bool)> {
         #[derive(Default, Deserialize)]
@@ -102,6 +107,10 @@ impl Body {
             budget: Option<Value>,
             top_k: Option<Value>,
             compare: Option<bool>,
+            #[serde(default, deserialize_with = "Threshold::list")]
+            min_confidence: Vec<Threshold>,
+            #[serde(rename = "toolset")]
+            _toolset: Option<String>,
         }
         let given = &self.fields["shortlist"];
         let extension =
@@ -110,6 +119,7 @@ impl Body {
             strategy: extension.strategy.unwrap_or(defaults.strategy),
             budget: count(&extension.budget.unwrap_or_default(), "budget")?.or(defaults.budget),
             top_k: count(&extension.top_k.unwrap_or_default(), "top_k")?.or(defaults.top_k),
+            min_confidence: defaults.min_confidence.clone().with(&extension.min_confidence),
             max_tokens: DEFAULT_MAX_TOKENS,
             ..defaults.clone()
         };

@@ -39,6 +39,7 @@ pub enum Choice {
 pub struct ChatRequest {
     pub messages: Vec<Message>,
     pub tools: Option<ToolList>,
+    pub toolset: Option<String>,
     pub choice: Choice,
     /// Its `tool_choice` is set from `choice`, once the tools are known.
     pub options: Options,
@@ -140,7 +141,8 @@ impl Gateway {
             return Ok(ChatEvents { events, ticket: None });
         }
         let ticket = self.chats.admit()?;
-        let (offer, indexing) = self.tools.offer(chat.tools.as_ref(), self.offers(), &ticket).await?;
+        let (offer, indexing) =
+            self.tools.offer(chat.tools.as_ref(), self.offers(), chat.toolset.clone(), &ticket).await?;
         let (tools, compare, model) = (chat.tools.clone(), chat.compare, chat.model.clone());
         let job = Job {
             gateway: self.clone(),
@@ -172,7 +174,8 @@ impl Gateway {
         let joined = chat.tools.as_ref().map(|list| tools::joined(list, served.catalog()));
         let joined = joined.transpose().map_err(ApiError::bad)?;
         let catalog = joined.as_ref().map_or(&**served.catalog(), |(catalog, _)| catalog);
-        let allowed = |tool| match &chat.choice {
+        let allowed = |tool: usize| match &chat.choice {
+            _ if !self.tools.is_in_scope(&catalog.tools()[tool], chat.toolset.as_deref()) => false,
             Choice::None => false,
             Choice::Named(name) => catalog.find(name, None) == Some(tool),
             _ => true,

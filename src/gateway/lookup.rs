@@ -23,9 +23,12 @@ const BATCH: usize = 8;
 
 pub async fn search(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Json<Found>, ApiError> {
     let (messages, options) = query(&body.fields, &gateway.options).map_err(ApiError::bad)?;
+    let toolset = body.toolset().map_err(ApiError::bad)?;
     let ticket = gateway.lookups.admit()?;
-    let (offer, _) =
-        gateway.tools.offer(body.tools.as_ref(), Offers::all(gateway.tools.served()), &ticket).await?;
+    let (offer, _) = gateway
+        .tools
+        .offer(body.tools.as_ref(), Offers::all(gateway.tools.served()), toolset, &ticket)
+        .await?;
     if offer.toolbox.catalog().is_empty() {
         return Err(ApiError::bad("there are no tools to search: send `tools`, or serve with --tools"));
     }

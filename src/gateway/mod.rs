@@ -10,6 +10,7 @@ mod chat;
 mod compare;
 mod dashboard;
 mod error;
+mod examples;
 mod guard;
 mod hidden;
 pub mod log;
@@ -154,7 +155,7 @@ impl Gateway {
     /// The one place where the served catalog changes. It indexes, so it blocks; on an error, the old stays.
     /// Others go through `serve_files`, which adds the MCP servers' tools.
     fn serve_catalog(&self, catalog: Catalog) -> Result<()> {
-        if !catalog.is_empty() && catalog.digest() == self.tools.served().catalog().digest() {
+        if !catalog.is_empty() && catalog.digest() == self.tools.served().source().digest() {
             return Ok(());
         }
         catalog.warnings().iter().for_each(|warning| say(format_args!("warning: {warning}")));

@@ -94,7 +94,7 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
     };
     let choice = openai::choice(&fields["tool_choice"])?;
     let model = fields["model"].as_str().map(String::from);
-    Ok(ChatRequest { messages, tools: body.tools, choice, options, compare, model })
+    Ok(ChatRequest { messages, toolset: body.toolset()?, tools: body.tools, choice, options, compare, model })
 }
 
 fn format(value: &Value) -> Result<Option<Value>> {

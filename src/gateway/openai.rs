@@ -72,7 +72,7 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
         ..options
     };
     let (choice, model) = (choice(&fields["tool_choice"])?, fields["model"].as_str().map(String::from));
-    Ok(ChatRequest { messages, choice, tools: body.tools, options, compare, model })
+    Ok(ChatRequest { messages, choice, toolset: body.toolset()?, tools: body.tools, options, compare, model })
 }
 
 pub fn choice(value: &Value) -> Result<Choice> {

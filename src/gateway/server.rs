@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 
 use super::error::ApiError;
 use super::reload::Reloader;
-use super::{Gateway, dashboard, guard, lookup, mcp, ollama, openai, say, status};
+use super::{Gateway, dashboard, examples, guard, lookup, mcp, ollama, openai, say, status};
 
 /// Further connections wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 256;
@@ -38,6 +38,7 @@ fn routes(gateway: &Arc<Gateway>) -> axum::Router {
         .route("/v1/models/{*name}", get(openai::model))
         .route("/v1/embeddings", post(lookup::openai_embeddings))
         .route("/v1/search", post(lookup::search))
+        .route("/v1/examples", get(examples::list).post(examples::add).delete(examples::remove))
         .route("/v1/stats", get(status::stats))
         .route("/api/chat", post(ollama::chat))
         .route("/api/embed", post(lookup::ollama_embeddings))

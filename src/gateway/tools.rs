@@ -143,8 +143,27 @@ impl Tools {
         lock(&self.lists).bytes
     }
 
-    /// A request's own tools, followed by the served ones.
+    pub fn is_in_scope(&self, tool: &Tool, toolset: Option<&str>) -> bool {
+        self.indexer.offers(tool, toolset)
+    }
+
+    /// A request's own tools, followed by the served ones, under its toolset and the latest examples.
     pub async fn offer(
+        self: &Arc<Self>,
+        list: Option<&ToolList>,
+        offers: Offers,
+        toolset: Option<String>,
+        ticket: &Ticket,
+    ) -> Result<(Offer, Option<Indexing>), ApiError> {
+        let ((offer, indexing), tools) = (self.joined_offer(list, offers, ticket).await?, self.clone());
+        let current = move |cancel: &Cancel| {
+            let toolbox = tools.indexer.current(&offer.toolbox, toolset.as_deref(), cancel)?;
+            Ok((Offer { toolbox, ..offer }, indexing))
+        };
+        ticket.blocking(current).await
+    }
+
+    async fn joined_offer(
         self: &Arc<Self>,
         list: Option<&ToolList>,
         Offers { alone, beside_own: served }: Offers,

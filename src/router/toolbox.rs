@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 
 use super::RouteError;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 use crate::digest::Digest;
 use crate::inference::Cancel;
@@ -100,6 +100,11 @@ impl Indexer {
         &self.embedder
     }
 
+    /// Whether a tool is in scope, for a path that needs no index.
+    pub fn offers(&self, tool: &Tool, toolset: Option<&str>) -> bool {
+        self.policy.scopes.offers(tool, toolset.or(self.policy.toolset.as_deref()))
+    }
+
     /// Indexes the tools that are in scope for the default toolset, with their examples.
     pub fn toolbox(&self, catalog: Arc<Catalog>, persist: Persist, cancel: &Cancel) -> Result<Toolbox> {
         if persist == Persist::Disk && !catalog.is_empty() {
@@ -126,6 +131,8 @@ impl Indexer {
         }
         let persist = if toolbox.persistent { Persist::Disk } else { Persist::MemoryOnly };
         let variant = Arc::new(self.build(toolbox.source.clone(), toolset.clone(), persist, cancel)?);
+        // Requests' own lists are many, and their cache counts on each being about the size of one index.
+        variants.retain(|_, _| toolbox.persistent);
         variants.insert(toolset, variant.clone());
         Ok(variant)
     }

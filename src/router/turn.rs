@@ -317,9 +317,10 @@ impl<'a, 'c> Turn<'a, 'c> {
             step.messages.last().filter(|last| last.role == Role::User).map(|last| last.content.as_str());
         let values = self.toolbox.values(step.messages);
         let index = self.toolbox.index();
-let is_verb = |stem: &str| index.is_verb(stem);
-let grounding = Grounding::new(&values, &is_verb, step.messages);
-        let bindings: Vec<_> = step.menu.entries.iter().map(|entry| grounding.bind(&catalog.tools()[entry.tool])).collect();
+        let is_verb = |stem: &str| index.is_verb(stem);
+        let grounding = Grounding::new(&values, &is_verb, step.messages);
+        let bindings: Vec<_> =
+            step.menu.entries.iter().map(|entry| grounding.bind(&catalog.tools()[entry.tool])).collect();
         let tools = step.menu.entries.iter().zip(&bindings).map(|(entry, binding)| match binding {
             Some(binding) => Callable { name: catalog.label(entry.tool), schema: &binding.schema },
             None => callable(catalog, entry.tool),

@@ -68,8 +68,7 @@ impl<'a> Grounding<'a> {
         let own_words = own_words(tool);
         // Particles such as "on" and "up" belong to the verb.
         let is_particle = |stem: &str| stem.len() <= 2 && stem.is_ascii();
-        let is_action =
-            |stem: &str| own_words.contains(stem) || is_particle(stem) || (self.is_verb)(stem);
+        let is_action = |stem: &str| own_words.contains(stem) || is_particle(stem) || (self.is_verb)(stem);
         let mut slots: Vec<_> =
             lists.into_iter().map(|(name, list)| Slot::new(tool, name, list, &request, &is_action)).collect();
         drop_misplaced(&mut slots, &request);
@@ -208,7 +207,7 @@ impl Binding<'_> {
             let names = slot.allowed.iter().flat_map(|item| &item.names).map(String::as_str);
             let names: Vec<_> = names.chain(unknown.iter().copied()).flat_map(spellings).collect();
             if !names.is_empty() {
-self.restrict(slot.parameter, names);
+                self.restrict(slot.parameter, names);
             } else if has_target && !slot.mentions.is_partly_named {
                 self.forbid(slot.parameter);
             }
@@ -228,9 +227,13 @@ self.restrict(slot.parameter, names);
     fn select_by_name(&mut self, slot: &Slot) {
         let best = &slot.mentions.best;
         for selector in &slot.list.selectors {
-            let differ = |a: &Item, b: &Item| a.value() == b.value() && a.companion(selector) != b.companion(selector);
+            let differ =
+                |a: &Item, b: &Item| a.value() == b.value() && a.companion(selector) != b.companion(selector);
             if best.iter().any(|a| best.iter().any(|b| differ(a, b))) {
-                self.restrict(selector, best.iter().filter_map(|item| item.companion(selector)).map(String::from).collect());
+                self.restrict(
+                    selector,
+                    best.iter().filter_map(|item| item.companion(selector)).map(String::from).collect(),
+                );
                 self.require(selector);
             } else {
                 self.forbid(selector);
@@ -241,11 +244,19 @@ self.restrict(slot.parameter, names);
 
     /// A call without a name acts on every match. So it must have the kind of thing that the request
     /// has, and a request for one thing that is not clear must get a name, and with that a question.
-    fn select_a_group<'s>(&mut self, slot: &Slot, selectors: impl Iterator<Item = &'s String>, request: &Speech, unknown: &[&str]) {
+    fn select_a_group<'s>(
+        &mut self,
+        slot: &Slot,
+        selectors: impl Iterator<Item = &'s String>,
+        request: &Speech,
+        unknown: &[&str],
+    ) {
         let mut is_too_wide = false;
         for selector in selectors {
-            let kinds = slot.items.iter().flat_map(|item| &item.with).filter(|with| with.parameter == *selector);
-            let (said, others): (Vec<_>, Vec<_>) = kinds.partition(|with| !request.whole(&with.phrases).is_empty());
+            let kinds =
+                slot.items.iter().flat_map(|item| &item.with).filter(|with| with.parameter == *selector);
+            let (said, others): (Vec<_>, Vec<_>) =
+                kinds.partition(|with| !request.whole(&with.phrases).is_empty());
             let values = |kinds: &[&Companion]| kinds.iter().map(|with| with.value.clone()).collect();
             if !said.is_empty() {
                 self.restrict(selector, values(&said));
@@ -261,7 +272,9 @@ self.restrict(slot.parameter, names);
                 }
             }
         }
-        if slot.mentions.is_contradicted || is_too_wide && (!unknown.is_empty() || slot.mentions.is_partly_named) {
+        if slot.mentions.is_contradicted
+            || is_too_wide && (!unknown.is_empty() || slot.mentions.is_partly_named)
+        {
             self.require(slot.parameter);
         }
     }
@@ -307,7 +320,9 @@ self.restrict(slot.parameter, names);
         for slot in &self.slots {
             // Words that the model also gave to another parameter are no attempt at a name.
             let others = arguments.as_object().into_iter().flatten();
-            let others = others.filter(|(key, _)| self.slots.iter().all(|slot| slot.parameter != *key) && !slot.list.selectors.contains(key));
+            let others = others.filter(|(key, _)| {
+                self.slots.iter().all(|slot| slot.parameter != *key) && !slot.list.selectors.contains(key)
+            });
             let spent: Vec<_> = others.filter_map(|(_, value)| value.as_str()).map(phrase).collect();
             let written = match arguments.get_mut(slot.parameter) {
                 Some(Value::Array(values)) => &mut values[..],

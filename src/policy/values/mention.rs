@@ -151,11 +151,13 @@ impl<'t> Speech<'t> {
             if (is_whole || is_one) && !is_contradicted {
                 mentions.best.extend(meant.iter().map(|found| found.item));
                 mentions.places.extend(places);
-                mentions.may_be_group |= group.iter().any(|rival| rival.is_in_group && rival.item.value() != meant[0].item.value());
+                mentions.may_be_group |= group
+                    .iter()
+                    .any(|rival| rival.is_in_group && rival.item.value() != meant[0].item.value());
             } else {
                 mentions.near.extend(meant.iter().map(|found| found.item));
                 mentions.is_contradicted |= is_contradicted;
-mentions.is_partly_named |= meant.iter().any(|found| !found.is_in_group);
+                mentions.is_partly_named |= meant.iter().any(|found| !found.is_in_group);
             }
         }
         mentions
@@ -165,7 +167,7 @@ mentions.is_partly_named |= meant.iter().any(|found| !found.is_in_group);
         let (mut own, whole) = (self.partly(item.phrases.iter()), self.whole(&item.phrases));
         own.extend(&whole);
         let companions = self.companions(&[item]);
-let (all, is_in_group) = (&own | &companions, companions.is_superset(&own));
+        let (all, is_in_group) = (&own | &companions, companions.is_superset(&own));
         (!all.is_empty()).then_some(Match { item, own, all, is_whole: !whole.is_empty(), is_in_group })
     }
 

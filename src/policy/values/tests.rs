@@ -4,8 +4,18 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const ROOMS: [&str; 10] =
-    ["Kitchen", "Living Room", "Bedroom 1", "Bedroom 2", "Office", "Hall", "Porch", "Pantry", "Nursery", "Cellar"];
+const ROOMS: [&str; 10] = [
+    "Kitchen",
+    "Living Room",
+    "Bedroom 1",
+    "Bedroom 2",
+    "Office",
+    "Hall",
+    "Porch",
+    "Pantry",
+    "Nursery",
+    "Cellar",
+];
 const DEVICES: [(&str, &str); 8] = [
     ("Light", "light"),
     ("Fan", "fan"),
@@ -19,7 +29,8 @@ const DEVICES: [(&str, &str); 8] = [
 
 /// 80 entities and `more`, as Home Assistant writes them.
 fn prompt(more: &str) -> Message {
-    let mut text = "Static Context: An overview of the areas and the devices in this smart home:\n".to_owned();
+    let mut text =
+        "Static Context: An overview of the areas and the devices in this smart home:\n".to_owned();
     for room in ROOMS {
         for (device, domain) in DEVICES {
             writeln!(text, "- names: {room} {device}\n  domain: {domain}\n  areas: {room}").unwrap();
@@ -30,7 +41,8 @@ fn prompt(more: &str) -> Message {
 
 fn intent(name: &str, domains: Option<Value>) -> Tool {
     let (text, items) = (json!({"type": "string"}), domains.unwrap_or(json!({"type": "string"})));
-    let properties = json!({"name": text, "area": text, "floor": text, "domain": {"type": "array", "items": items}});
+    let properties =
+        json!({"name": text, "area": text, "floor": text, "domain": {"type": "array", "items": items}});
     Tool::from_value(&json!({"name": name, "inputSchema": {"properties": properties}})).unwrap()
 }
 
@@ -52,7 +64,8 @@ fn each_of_80_entities_is_the_only_one_that_its_name_allows() {
     let tool = intent("HassTurnOff", None);
     for (room, (device, domain)) in ROOMS.into_iter().flat_map(|room| DEVICES.map(|device| (room, device))) {
         let name = format!("{room} {device}");
-        let messages = [prompt(""), Message::new(Role::User, format!("turn off the {}", name.to_lowercase()))];
+        let messages =
+            [prompt(""), Message::new(Role::User, format!("turn off the {}", name.to_lowercase()))];
         let values = lists.current(&messages);
         let binding = Grounding::new(&values, &|_| false, &messages).bind(&tool).unwrap();
         let allowed = binding.schema["properties"]["name"]["enum"].as_array().unwrap();
@@ -78,7 +91,10 @@ fn a_device_that_was_not_asked_for_is_never_called() {
 fn the_model_can_always_write_an_unknown_name_and_cannot_widen_it_to_a_room() {
     for request in ["turn off the hall light and the sauna", "turn off the sauna in the cellar"] {
         let (schema, _) = decode(&[prompt(""), Message::new(Role::User, request)], json!({}));
-        assert!(schema["properties"]["name"]["enum"].as_array().unwrap().contains(&json!("Sauna")), "{schema}");
+        assert!(
+            schema["properties"]["name"]["enum"].as_array().unwrap().contains(&json!("Sauna")),
+            "{schema}"
+        );
         assert_eq!(schema["required"], json!(["name"]));
     }
 }
@@ -105,14 +121,21 @@ fn a_room_s_devices_of_one_kind_can_be_called_together() {
         Message::new(Role::User, "turn off the lights in the office"),
     ];
     let (schema, resolved) = decode(&messages, json!({"area": "office", "domain": ["light"]}));
-    assert_eq!((&schema["required"], &schema["properties"]["domain"]["items"]["enum"]), (&json!(["domain"]), &json!(["light"])));
+    assert_eq!(
+        (&schema["required"], &schema["properties"]["domain"]["items"]["enum"]),
+        (&json!(["domain"]), &json!(["light"]))
+    );
     assert_eq!(resolved, Ok(json!({"area": "Office", "domain": ["light"]})));
 }
 
 #[test]
 fn tools_that_can_take_the_named_entity_are_favoured() {
     let only = |domain| Some(json!({"type": "string", "enum": [domain]}));
-    let tools = [intent("HassFanSetSpeed", only("fan")), intent("HassMediaPause", only("media_player")), intent("Other", None)];
+    let tools = [
+        intent("HassFanSetSpeed", only("fan")),
+        intent("HassMediaPause", only("media_player")),
+        intent("Other", None),
+    ];
     let catalog = Catalog::new(tools.map(Arc::new).into()).unwrap();
     let mut scores = [0.0; 3];
     ValueLists::default().current(&[prompt("")]).favour("stop the hall speaker", &catalog, &mut scores);
@@ -132,7 +155,12 @@ fn a_file_is_followed_and_a_broken_edit_changes_nothing() {
     assert_eq!(listed(), ["007", "no"]);
     write(r#"{"lists": [{"parameters": ["name"], "values": ["dock"]}]}"#);
     assert_eq!(listed(), ["dock"]);
-    for broken in ["", "lists: [", "version: 2\nlists: []", "lists: [{parameters: [a], values: [b], aliases: {c: [d]}}]"] {
+    for broken in [
+        "",
+        "lists: [",
+        "version: 2\nlists: []",
+        "lists: [{parameters: [a], values: [b], aliases: {c: [d]}}]",
+    ] {
         write(broken);
         assert_eq!(listed(), ["dock"]);
         assert!(ValueLists::load(std::slice::from_ref(&path)).is_err(), "{broken}");
