@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::corrections::{self, Correction, Corrections};
 use super::watched::{VERSION, Watched, read_versioned};
 use crate::catalog::{Catalog, Tool};
-use crate::retrieval::{spoken, terms};
+use crate::retrieval::spoken;
 
 /// Words that two ways of saying one request may differ in. Any other word can turn its meaning around.
 const COURTESIES: [&str; 5] = ["please", "thanks", "kindly", "hey", "the"];
@@ -131,12 +131,11 @@ impl Taught {
     }
 }
 
-/// A request without its case, accents, punctuation, inflection and courtesies.
+/// A request without its case, punctuation and courtesies.
 ///
 /// Embeddings cannot stand in for this: they put "lock the door" and "unlock the door" side by side.
 pub(super) fn wording(text: &str) -> String {
     let text = spoken(&text.to_lowercase());
     let text = text.split(' ').filter(|word| !COURTESIES.contains(word)).collect::<Vec<_>>().join(" ");
-    let text = OPENINGS.iter().find_map(|opening| text.strip_prefix(opening)).unwrap_or(&text);
-    text.split(' ').flat_map(terms).collect::<Vec<_>>().join(" ")
+    OPENINGS.iter().find_map(|opening| text.strip_prefix(opening)).unwrap_or(&text).to_owned()
 }
