@@ -14,3 +14,4 @@ mod serve_log;
 #[path = "../../src/board/simulated.rs"]
 mod simulated;
 mod support;
+mod tuning;
