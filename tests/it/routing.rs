@@ -1,0 +1,105 @@
+//! What `auto` makes of requests, on a catalog that is over the budget.
+
+use serde_json::{Value, json};
+
+use crate::support::{Home, ROBOT};
+
+/// Answers on the three small tools, with room for only one in a prompt.
+fn ask<const N: usize>(flags: &str, requests: [Value; N]) -> [Value; N] {
+    let line = |request: Value| {
+        request.as_str().map_or_else(|| json!({"messages": request}).to_string(), str::to_owned)
+    };
+    let command = format!("ask --tools tools.json --budget 80 --max-tokens 80 --json {flags}");
+    Home::new().run(&command, requests.map(line).join("\n")).json(0)
+}
+
+fn calls(answer: &Value) -> Value {
+    answer["calls"].as_array().unwrap().iter().map(|call| json!([call["name"], call["arguments"]])).collect()
+}
+
+#[test]
+fn each_request_of_a_sentence_gets_its_call_in_order() {
+    let [answer] = ask("", [json!("Start a timer for 7 minutes and then get the weather in Oslo.")]);
+    assert_eq!(calls(&answer), json!([["set_timer", {"minutes": 7}], ["get_weather", {"city": "Oslo"}]]));
+}
+
+#[test]
+fn small_talk_gets_text_and_a_plain_request_a_confident_call() {
+    let [talk, plain] = ask("", [json!("Good evening, nice to meet you!"), json!("Lock the front door.")]);
+    assert_eq!((calls(&talk), &talk["record"]["confidence"]), (json!([]), &Value::Null));
+    assert_ne!(talk["text"], "");
+    assert_eq!(calls(&plain), json!([["lock_door", {}]]));
+    assert!(plain["record"]["confidence"].as_f64().unwrap() > 0.8, "{plain}");
+    assert_eq!(plain["record"]["passes"], 1);
+}
+
+#[test]
+fn a_reply_to_a_question_completes_the_earlier_request() {
+    let [answer] = ask(
+        "",
+        [json!([
+            {"role": "user", "content": "What's the weather like?"},
+            {"role": "assistant", "content": "In which city?"},
+            {"role": "user", "content": "Nairobi"},
+        ])],
+    );
+    assert_eq!(calls(&answer), json!([["get_weather", {"city": "Nairobi"}]]));
+}
+
+#[test]
+fn a_missing_value_is_asked_for() {
+    let [answer] = ask("", [json!("Get the weather.")]);
+    assert_eq!(calls(&answer), json!([]));
+    assert!(answer["text"].as_str().unwrap().contains("city"), "{answer}");
+}
+
+#[test]
+fn a_result_leads_to_the_next_part_and_then_to_an_answer() {
+    let step = |name: &str, arguments: Value, result: &str| {
+        let calls = json!([{"function": {"name": name, "arguments": arguments}}]);
+        [json!({"role": "assistant", "tool_calls": calls}), json!({"role": "tool", "content": result})]
+    };
+    let mut messages =
+        vec![json!({"role": "user", "content": "Lock the front door and then get the weather in Oslo."})];
+    messages.extend(step("lock_door", json!({}), "locked"));
+    let halfway = json!(messages);
+    messages.extend(step("get_weather", json!({"city": "Oslo"}), "{\"celsius\": 14}"));
+    let [next, last] = ask("", [halfway, json!(messages)]);
+    assert_eq!(calls(&next), json!([["get_weather", {"city": "Oslo"}]]));
+    assert_eq!(calls(&last), json!([]));
+    assert!(last["text"].as_str().unwrap().contains("14"), "{last}");
+}
+
+#[test]
+fn a_threshold_holds_under_every_strategy() {
+    for strategy in ["auto", "routed", "menu", "full"] {
+        let flags = format!("--strategy {strategy} --min-confidence lock_door=1");
+        let [locked, timed] =
+            ask(&flags, [json!("Lock the front door."), json!("Start a timer for 7 minutes.")]);
+        assert_eq!(
+            (calls(&locked), calls(&timed)),
+            (json!([]), json!([["set_timer", {"minutes": 7}]])),
+            "{strategy}"
+        );
+    }
+}
+
+#[test]
+fn the_vote_settles_what_retrieval_cannot() {
+    let requests = "how much battery is left?\nSwitch the work light on.";
+    let [battery, light] = Home::new().run(&format!("ask --tools {ROBOT} --json"), requests).json(0);
+    assert_eq!(calls(&battery), json!([["get_battery_status", {}]]));
+    assert_eq!(light["calls"][0]["name"], "worklight_on");
+    assert!(light["record"]["considered"].as_array().unwrap().contains(&json!("worklight_off")), "{light}");
+}
+
+#[test]
+fn tune_saves_rates_that_later_commands_accept() {
+    let home = Home::new();
+    home.write("shortlist/config.toml", "tools = \"../tools.json\"\n");
+    let [rates] = home.run("tune --save --json", "").json(0);
+    assert_eq!(rates["passes"][0]["tokens"], 1);
+    assert!(rates["decode_tokens_per_s"].as_f64().unwrap() > 0.0);
+    let [answer] = home.run("ask --json", "Lock the front door.").json(0);
+    assert_eq!(calls(&answer), json!([["lock_door", {}]]));
+}
