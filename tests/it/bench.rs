@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::support::Home;
 
-const CASES: &str = "request;tool\r\nWhat is the weather in Oslo?;get_weather\r\nLock the front door.;lock_door\r\n";
+const CASES: &str =
+    "request;tool\r\nWhat is the weather in Oslo?;get_weather\r\nLock the front door.;lock_door\r\n";
 const BENCH: &str = "bench --tools tools.json --cases cases.csv --max-tokens 48 --out run";
 
 fn home() -> Home {
@@ -46,7 +47,9 @@ fn a_timed_request_finds_its_tools_warm_but_never_its_own_words_or_menu() {
             "size" => assert_eq!(record["prefix"], "warm", "{trial}"),
             _ => {}
         }
-        let alike = |other: &&Value| ["sweep", "strategy", "top_k", "case"].iter().all(|key| other[key] == trial[key]);
+        let alike = |other: &&Value| {
+            ["sweep", "strategy", "top_k", "case"].iter().all(|key| other[key] == trial[key])
+        };
         let first = &trials.iter().find(alike).unwrap()["record"];
         assert_eq!(record["cached_tokens"], first["cached_tokens"], "{trial}");
         assert!(record["prompt_tokens"].as_u64().unwrap() > record["cached_tokens"].as_u64().unwrap() + 5);
@@ -64,7 +67,10 @@ fn a_list_that_does_not_fit_is_a_result_and_fails_the_guard() {
     let cell = &summary["runs"][0]["cells"][0];
     assert_eq!((&cell["outcomes"], &cell["metrics"]), (&json!({"does_not_fit": 2}), &json!({})));
     let guarded = home.run(&format!("{flags} --min-accuracy 50%"), "");
-    assert!(guarded.code == 1 && guarded.stderr.contains("is 0.0%, under --min-accuracy 50.0%"), "{guarded:?}");
+    assert!(
+        guarded.code == 1 && guarded.stderr.contains("is 0.0%, under --min-accuracy 50.0%"),
+        "{guarded:?}"
+    );
 }
 
 #[test]
@@ -82,7 +88,10 @@ fn a_killed_run_resumes_without_loss_and_only_under_its_own_settings() {
     succeed(&home, &flags);
     assert!(!before.is_empty() && read(&home, "run/results.jsonl").starts_with(&before));
     let trials = lines(&home, "run/results.jsonl");
-    let slots: HashSet<_> = trials.iter().map(|trial| json!([trial["sweep"], trial["size"], trial["case"]]).to_string()).collect();
+    let slots: HashSet<_> = trials
+        .iter()
+        .map(|trial| json!([trial["sweep"], trial["size"], trial["case"]]).to_string())
+        .collect();
     assert_eq!((trials.len(), slots.len()), (5, 5));
 }
 
@@ -118,11 +127,15 @@ fn bfcl_files_become_a_suite_without_questions_whose_function_was_redefined() {
     let home = Home::new();
     let question = |id, description| {
         let parameters = json!({"type": "dict", "properties": {"n": {"type": "integer"}}});
-        let function = json!({"name": "math.factorial", "description": description, "parameters": parameters});
+        let function =
+            json!({"name": "math.factorial", "description": description, "parameters": parameters});
         json!({"id": id, "question": [[{"role": "user", "content": "Five factorial?"}]], "function": [function]})
     };
     let answer = |id| json!({"id": id, "ground_truth": [{"math.factorial": {"n": [5]}}]});
-    home.write("BFCL_v4_simple.json", format!("{}\n{}", question("a", "Factorial."), question("b", "Other.")));
+    home.write(
+        "BFCL_v4_simple.json",
+        format!("{}\n{}", question("a", "Factorial."), question("b", "Other.")),
+    );
     let import = "bench import BFCL_v4_simple.json --out suite";
     home.run(import, "").assert_refused(1, "--answers");
     home.write("possible_answer/BFCL_v4_simple.json", format!("{}\n{}", answer("b"), answer("a")));

@@ -29,7 +29,8 @@ fn files_as_windows_saves_them_keep_a_shared_name_apart() {
     let yaml = "\u{feff}- name: search\r\n  description: Search the inbox for e-mails.\r\n";
     fs::write(&mail, yaml.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
     let function = json!({"name": "search", "description": "Search for songs and albums."});
-    fs::write(&music, format!("\u{feff}{}\r\n", json!([{"type": "function", "function": function}]))).unwrap();
+    fs::write(&music, format!("\u{feff}{}\r\n", json!([{"type": "function", "function": function}])))
+        .unwrap();
 
     let output = search(&[&mail, &music], "find me some jazz");
     assert_eq!(found(&output), json!([["search", "music"], ["search", "mail"]]));

@@ -6,6 +6,7 @@ mod catalog;
 mod doctor;
 mod energy;
 mod models;
+mod routing;
 mod search;
 mod serve;
 mod serve_client;

@@ -53,14 +53,18 @@ fn scopes_decide_what_search_finds() {
     let search = |flags: &str| home.run(&format!("search --tools tools.json --json {flags}"), "lock up\n");
     assert_eq!(names(&search("--always get_weather").json::<1>(0)[0]), ["set_timer"]);
     assert_eq!(names(&search("--toolset owner --deny set_timer").json::<1>(0)[0]), ["lock_door"]);
-    assert_eq!(names(&search("--toolset owner -k 1 --always set_*").json::<1>(0)[0]), ["lock_door", "set_timer"]);
+    assert_eq!(
+        names(&search("--toolset owner -k 1 --always set_*").json::<1>(0)[0]),
+        ["lock_door", "set_timer"]
+    );
     assert!(search("--deny set_timr").stderr.contains("`set_timr` matches no tool"));
     search("--toolset guest").assert_refused(2, "the toolsets are [\"owner\"]");
 }
 
 #[test]
 fn an_always_offered_tool_is_in_the_menu_and_a_denied_one_not_in_the_baseline() {
-    let flags = "ask --tools tools.json --json --compare --strategy routed --always lock_door --deny get_weather";
+    let flags =
+        "ask --tools tools.json --json --compare --strategy routed --always lock_door --deny get_weather";
     let [answer] = Home::new().run(flags, "Set a timer for 5 minutes\n").json(0);
     assert_eq!(answer["record"]["menu"], json!(["set_timer", "lock_door"]));
     assert_eq!(answer["baseline"]["record"]["menu"], json!(["set_timer", "lock_door"]));
@@ -70,12 +74,17 @@ fn an_always_offered_tool_is_in_the_menu_and_a_denied_one_not_in_the_baseline() 
 fn an_alias_among_80_values_comes_back_as_its_value_and_an_unknown_name_as_a_question() {
     let home = Home::new();
     let schema = json!({"properties": {"waypoint": {"type": "string"}}, "required": ["waypoint"]});
-    home.write("go.json", json!([{"name": "go_to", "description": "Drive to a waypoint.", "inputSchema": schema}]).to_string());
+    home.write(
+        "go.json",
+        json!([{"name": "go_to", "description": "Drive to a waypoint.", "inputSchema": schema}]).to_string(),
+    );
     let values: Vec<_> = (1..=80).map(|n| format!("bay_{n}")).collect();
-    let list = json!({"parameters": ["go_to.waypoint"], "values": values, "aliases": {"bay_61": ["canteen"]}});
+    let list =
+        json!({"parameters": ["go_to.waypoint"], "values": values, "aliases": {"bay_61": ["canteen"]}});
     home.write("values.json", json!({"lists": [list]}).to_string());
     let requests = "Drive to the canteen\nDrive to bay seven\nDrive to the rooftop\n";
-    let [alias, number, unknown] = home.run("ask --tools go.json --values values.json --json", requests).json(0);
+    let [alias, number, unknown] =
+        home.run("ask --tools go.json --values values.json --json", requests).json(0);
     assert_eq!(alias["calls"][0]["arguments"], json!({"waypoint": "bay_61"}), "{alias}");
     assert_eq!(number["calls"][0]["arguments"], json!({"waypoint": "bay_7"}), "{number}");
     assert_eq!(unknown["calls"], json!([]));
@@ -162,7 +171,9 @@ fn check_names_each_kind_of_fault() {
     assert_eq!(clean["findings"], json!([]));
     let [report] = home.run("check --json --tools tools.json --tools faulty.json", "").json(0);
     let findings = report["findings"].as_array().unwrap().iter();
-    let found: Vec<_> = findings.map(|finding| format!("{} {}", finding["kind"].as_str().unwrap(), names(finding).join(" "))).collect();
+    let found: Vec<_> = findings
+        .map(|finding| format!("{} {}", finding["kind"].as_str().unwrap(), names(finding).join(" ")))
+        .collect();
     let expected = [
         "duplicate get_weather forecast",
         "confusable lock_door lock_doors",
@@ -177,7 +188,10 @@ fn check_names_each_kind_of_fault() {
 #[test]
 fn the_robot_s_examples_all_name_its_tools() {
     let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/robot-examples.yaml");
-    let ran = run(Home::new().command("search --json -k 1").args(["--tools", ROBOT, "--examples", examples]), "let go\n");
+    let ran = run(
+        Home::new().command("search --json -k 1").args(["--tools", ROBOT, "--examples", examples]),
+        "let go\n",
+    );
     assert_eq!(names(&ran.json::<1>(0)[0]), ["open_gripper"]);
     assert!(!ran.stderr.contains("name no tool"), "{}", ran.stderr);
 }
