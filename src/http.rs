@@ -20,7 +20,11 @@ pub fn parse_url(text: &str) -> Result<Url> {
 /// A client that follows redirects only within the origin of `url`, so that its headers go nowhere else.
 pub fn client(url: &Url) -> Result<Client> {
     // This fails only if a provider is installed already.
-    _ = rustls::crypto::ring::default_provider().install_default();
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but needs no CMake in a cross build"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let origin = url.origin();
     let redirects = redirect::Policy::custom(move |attempt| {
         let follows = attempt.url().origin() == origin && attempt.previous().len() <= MAX_REDIRECTS;

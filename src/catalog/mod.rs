@@ -18,8 +18,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-pub use self::grammar::{GrammarSchema, Loosened, grammar_schema};
-pub use self::normal::normal_schema;
+pub use self::grammar::grammar_schema;
+
 pub use self::tool::Tool;
 pub use self::validate::{Validator, validate};
 use crate::digest::Digest;

@@ -8,6 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
+use super::grammar::GrammarSchema;
+use super::normal::normal_schema;
 use super::*;
 
 fn tool(definition: Value) -> Arc<Tool> {

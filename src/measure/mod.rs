@@ -17,10 +17,10 @@ mod trace;
 
 pub use conditions::{Conditions, LLAMA_CPP_CRATE_VERSION, Setup};
 pub use energy::{Doubt, Energy, Scope};
-pub use meter::{Meter, Reading, Span};
+pub use meter::{Meter, Reading};
 pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes};
 pub use record::{Finish, Latency, Prefix, Record, Remote};
-pub use sensor::{Description, Problem, Rail};
+pub use sensor::Description;
 pub use steps::{Outcome, Step, StepCall};
 
 /// The median wall time of `work` in microseconds, for micro-benchmarks.

@@ -70,6 +70,7 @@ pub struct Ranking {
 
 impl Index {
     /// Ranks the catalog for the next step of a conversation.
+    #[cfg(test)]
     pub fn rank(&self, messages: &[Message], options: &RankOptions) -> Result<Ranking> {
         self.rank_with(messages, options, &|_, _| {})
     }

@@ -1,15 +1,24 @@
 //! Tells a required value that the model made up from one that the user gave.
 //!
-//! Neither sign is enough alone: "a dozen" gives a 12 that appears nowhere, and the model hesitates over
-//! how much of a name to copy. A value that is both absent and a toss-up is an invention.
+//! Absence from the conversation is not enough: "Apple" rightly gives "AAPL". But the model is sure of
+//! such a value, and less so of a name that it invents. It invents numbers with full conviction, so
+//! those are told by whether any quantity was spoken at all.
 
 use serde_json::Value;
 
 use crate::catalog::Tool;
-use crate::chat::Message;
+use crate::chat::{Message, Role};
+use crate::retrieval::{is_function_word, words};
 
-/// The probability below which a value that nobody said counts as a guess.
-const MIN_CERTAINTY: f32 = 0.4;
+/// The probability below which a value that nobody said counts as a guess: for free text, and for a
+/// choice among few.
+const MIN_TEXT_CERTAINTY: f32 = 0.85;
+const MIN_CHOICE_CERTAINTY: f32 = 0.4;
+/// English's closed class of words for quantities.
+const QUANTITIES: &str = "zero one two three four five six seven eight nine ten eleven twelve thirteen \
+    fourteen fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty \
+    ninety hundred thousand million billion first second third fourth fifth sixth seventh eighth ninth \
+    tenth half quarter dozen couple once twice none nothing";
 
 /// The question to ask in place of this call, if it rests on an invented value.
 pub fn question(
@@ -20,13 +29,35 @@ pub fn question(
 ) -> Option<String> {
     let required = tool.schema["required"].as_array()?.iter().filter_map(Value::as_str);
     let is_invented = |key: &&str| {
-        let value = &arguments[key];
-        let is_guess = value == "" || certainty(key, value).is_some_and(|chance| chance < MIN_CERTAINTY);
-        is_guess && tool.schema["properties"][key].get("default").is_none() && !was_said(value, messages)
+        let (value, property) = (&arguments[key], &tool.schema["properties"][key]);
+        let below = |least: f32| certainty(key, value).is_some_and(|chance| chance < least);
+        let is_choice =
+            property.get("enum").is_some() || [&property["minimum"], &property["maximum"]].contains(&value);
+        let is_guess = match value {
+            _ if is_choice => below(MIN_CHOICE_CERTAINTY),
+            Value::Number(_) => {
+                speaks_of_quantity(messages).map_or_else(|| below(MIN_CHOICE_CERTAINTY), |spoken| !spoken)
+            }
+            _ => value == "" || below(MIN_TEXT_CERTAINTY),
+        };
+        is_guess && property.get("default").is_none() && !was_said(value, messages)
     };
     let missing: Vec<String> =
         required.filter(is_invented).map(|key| describe(key, &tool.schema["properties"][key])).collect();
     (!missing.is_empty()).then(|| format!("What should I use for {}?", missing.join(" and ")))
+}
+
+/// Whether the conversation has digits or a word for a quantity. `None` if it does not look English.
+fn speaks_of_quantity(messages: &[Message]) -> Option<bool> {
+    let turns = messages.iter().filter(|message| message.role != Role::System);
+    let spoken: Vec<&str> = turns.flat_map(|message| words(&message.content)).collect();
+    let is_quantity = |word: &&str| {
+        word.contains(char::is_numeric)
+            || QUANTITIES.split(' ').any(|quantity| quantity.eq_ignore_ascii_case(word))
+    };
+    let is_english = spoken.iter().all(|word| word.is_ascii())
+        && 4 * spoken.iter().filter(|word| is_function_word(word)).count() >= spoken.len();
+    if spoken.iter().any(is_quantity) { Some(true) } else { is_english.then_some(false) }
 }
 
 /// Whether any word of a string or number occurs in the conversation. Other values are taken on trust.
@@ -61,7 +92,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::chat::Role;
 
     #[test]
     fn only_an_absent_and_doubtful_value_is_asked_for() {
@@ -75,5 +105,16 @@ mod tests {
         assert_eq!(ask("mop", 0.1).unwrap(), "What should I use for room name and mode (wet, dry)?");
         assert_eq!(ask("wet mop the hall", 0.1), None);
         assert_eq!(ask("soak the corridor", 0.9), None);
+    }
+
+    #[test]
+    fn a_number_needs_a_spoken_quantity() {
+        let schema = json!({"properties": {"laps": {"type": "integer"}}, "required": ["laps"]});
+        let tool = Tool::from_value(&json!({"name": "run", "inputSchema": schema})).unwrap();
+        let asks = |request: &str| {
+            question(&tool, &json!({"laps": 12}), &[Message::new(Role::User, request)], |_, _| Some(0.95))
+                .is_some()
+        };
+        assert_eq!(["go for a run", "run a dozen laps", "lauf zwölf Runden"].map(asks), [true, false, false]);
     }
 }

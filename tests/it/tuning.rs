@@ -1,11 +1,8 @@
 //! Value lists, scopes, examples, thresholds and `check`, through the binary.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
-
-use reqwest::Method;
 use serde_json::{Value, json};
 
+use crate::serve_client::{Daemon, Reply, with};
 use crate::support::{Home, ROBOT, run};
 
 const SCOPES: &str = "[scopes]\ndeny = ['*_weather']\ntoolsets.owner = ['lock_door']\n";
@@ -14,36 +11,14 @@ fn names(found: &Value) -> Vec<&str> {
     found["tools"].as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap()).collect()
 }
 
-struct Daemon(Child, String);
-
-impl Daemon {
-    fn start(home: &Home, flags: &str) -> Self {
-        _ = rustls::crypto::ring::default_provider().install_default();
-        let mut command = home.command(&format!("serve --listen 127.0.0.1:0 {flags}"));
-        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let url = lines.find_map(|line| Some(line.split_once("listening on ")?.1.to_owned())).unwrap();
-        std::thread::spawn(|| lines.count());
-        Self(child, url)
-    }
-
-    fn send(&self, method: Method, path: &str, body: Value) -> (u16, Value) {
-        let client = reqwest::blocking::Client::builder().no_proxy().timeout(None).build().unwrap();
-        let reply = client.request(method, format!("{}{path}", self.1)).json(&body).send().unwrap();
-        (reply.status().as_u16(), reply.json().unwrap())
-    }
-
-    fn chat(&self, text: &str, mut body: Value) -> (u16, Value) {
-        body["messages"] = json!([{"role": "user", "content": text}]);
-        body["max_tokens"] = 40.into();
-        self.send(Method::POST, "/v1/chat/completions", body)
-    }
+fn send(daemon: &Daemon, route: &str, body: Value) -> (u16, Value) {
+    let reply = Reply::read(daemon.send(route, &[], &body.to_string()));
+    (reply.status, reply.json())
 }
 
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
-    }
+fn chat(daemon: &Daemon, text: &str, fields: Value) -> (u16, Value) {
+    let body = json!({"messages": [{"role": "user", "content": text}], "max_tokens": 40});
+    send(daemon, "POST /v1/chat/completions", with(body, fields))
 }
 
 #[test]
@@ -127,22 +102,22 @@ fn a_daemon_follows_scopes_and_corrections() {
     home.write("shortlist/config.toml", SCOPES);
     let daemon = Daemon::start(&home, "--tools tools.json");
     let own = json!([{"name": "storm_weather"}, {"name": "feed_cat"}]);
-    let (_, found) = daemon.send(Method::POST, "/v1/search", json!({"query": "feed the cat", "tools": own}));
+    let (_, found) = send(&daemon, "POST /v1/search", json!({"query": "feed the cat", "tools": own}));
     assert_eq!(names(&found), ["feed_cat", "set_timer"]);
     for name in ["storm_weather", "get_weather", "lock_door"] {
         let choice = json!({"type": "function", "function": {"name": name}});
-        assert_eq!(daemon.chat("go", json!({"tools": own, "tool_choice": choice})).0, 400, "{name}");
+        assert_eq!(chat(&daemon, "go", json!({"tools": own, "tool_choice": choice})).0, 400, "{name}");
     }
-    assert_eq!(daemon.chat("go", json!({"shortlist": {"toolset": "guest"}})).0, 400);
-    assert_eq!(daemon.chat("go", json!({"shortlist": {"min_confidence": {"feed_cat": 2}}})).0, 400);
+    assert_eq!(chat(&daemon, "go", json!({"shortlist": {"toolset": "guest"}})).0, 400);
+    assert_eq!(chat(&daemon, "go", json!({"shortlist": {"min_confidence": {"feed_cat": 2}}})).0, 400);
 
     let called = |daemon: &Daemon, body| {
-        let (_, reply) = daemon.chat("Good night, please.", body);
+        let (_, reply) = chat(daemon, "Good night, please.", body);
         reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"].clone()
     };
     let owner = || json!({"shortlist": {"toolset": "owner"}, "tools": own});
     let correction = json!({"text": "good night", "tool": "lock_door"});
-    assert_eq!(daemon.send(Method::POST, "/v1/examples", correction).0, 200);
+    assert_eq!(send(&daemon, "POST /v1/examples", correction).0, 200);
     assert_eq!(called(&daemon, owner()), "lock_door");
     assert_ne!(called(&daemon, json!({})), "lock_door");
     assert_eq!(run(home.command("examples add feed_cat").arg("Good night"), "").code, 0);
@@ -151,9 +126,9 @@ fn a_daemon_follows_scopes_and_corrections() {
     drop(daemon);
     let daemon = Daemon::start(&home, "--tools tools.json");
     assert_eq!(called(&daemon, owner()), "feed_cat");
-    let (_, reply) = daemon.send(Method::DELETE, "/v1/examples", json!({"text": "good night"}));
+    let (_, reply) = send(&daemon, "DELETE /v1/examples", json!({"text": "good night"}));
     assert_eq!(reply["removed"]["tool"], "feed_cat");
-    assert_eq!(daemon.send(Method::GET, "/v1/examples", json!({})).1, json!({"examples": []}));
+    assert_eq!(send(&daemon, "GET /v1/examples", json!({})).1, json!({"examples": []}));
 }
 
 #[test]
