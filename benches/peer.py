@@ -40,7 +40,9 @@ class Server:
     def post(self, messages: list[Json], **fields: Any) -> Any:
         body = {"model": self.model, "messages": messages, "tools": self.tools, "temperature": 0}
         data = json.dumps(body | {"max_tokens": MAX_TOKENS} | fields).encode()
-        request = urllib.request.Request(f"{self.url}/chat/completions", data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            f"{self.url}/chat/completions", data, {"Content-Type": "application/json"}
+        )
         return urllib.request.urlopen(request, timeout=900)
 
     def ask(self, messages: list[Json], **fields: Any) -> Json:
@@ -111,7 +113,11 @@ class Tally:
             "right_call_percent": round(100 * self.right_calls / count, 1),
         }
         # shortlist's record, or llama-server's timings, where one pass decodes each token.
-        work = [(r["shortlist"]["passes"], r["shortlist"]["evaluated_tokens"]) for r in self.replies if "shortlist" in r]
+        work = [
+            (r["shortlist"]["passes"], r["shortlist"]["evaluated_tokens"])
+            for r in self.replies
+            if "shortlist" in r
+        ]
         timings = [reply["timings"] for reply in self.replies if "timings" in reply]
         work += [(t["predicted_n"], t["prompt_n"] + t["predicted_n"] - 1) for t in timings]
         if work:
@@ -136,7 +142,9 @@ def are_right(made: list[Json], wanted: list[Json]) -> bool:
 def matches(value: Any, label: Any) -> bool:
     """An object's label lists the acceptable values of each member, with "" if it may be left out."""
     if isinstance(label, dict) and isinstance(value, dict):
-        given = all(any(matches(member, option) for option in label.get(key, [])) for key, member in value.items())
+        given = all(
+            any(matches(member, option) for option in label.get(key, [])) for key, member in value.items()
+        )
         return given and all("" in options for key, options in label.items() if key not in value)
     if isinstance(label, list) and isinstance(value, list):
         return len(value) == len(label) and all(map(matches, value, label))
@@ -193,16 +201,27 @@ def main() -> None:
     parser.add_argument("--model", default="default", help="the model name to send")
     parser.add_argument("--suite", type=Path, default=ROOT / "examples/robot")
     parser.add_argument("--binary", default=str(ROOT / "target/release/shortlist"))
-    parser.add_argument("--turns", action="store_true", help="time whole turns, with two system prompts alternating")
+    parser.add_argument(
+        "--turns", action="store_true", help="time whole turns, with two system prompts alternating"
+    )
     parser.add_argument("--limit", type=int, help="the most cases")
-    parser.add_argument("--cold", type=int, default=30, help="cases to run on shortlist with its prefix cache off")
+    parser.add_argument(
+        "--cold", type=int, default=30, help="cases to run on shortlist with its prefix cache off"
+    )
     parser.add_argument("--replies", type=Path, help="save the warm run's times and replies here")
     args = parser.parse_args()
 
     def function(tool: Json) -> Json:
-        return {"name": tool["name"], "description": tool.get("description") or "", "parameters": tool["inputSchema"]}
+        return {
+            "name": tool["name"],
+            "description": tool.get("description") or "",
+            "parameters": tool["inputSchema"],
+        }
 
-    tools = [{"type": "function", "function": function(t)} for t in json.loads((args.suite / "tools.json").read_text())]
+    tools = [
+        {"type": "function", "function": function(t)}
+        for t in json.loads((args.suite / "tools.json").read_text())
+    ]
     cases = [json.loads(line) for line in (args.suite / "cases.jsonl").read_text().splitlines()]
     cases = (alternating(cases) if args.turns else cases)[: args.limit]
     with shortlist(args, tools) as ours:

@@ -81,7 +81,9 @@ def rounded(values: list[float]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a name from `shortlist models list`")
-    parser.add_argument("--evidence", type=Path, help="keep the model's outputs here, or reuse them if it exists")
+    parser.add_argument(
+        "--evidence", type=Path, help="keep the model's outputs here, or reuse them if it exists"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         evidence = (args.evidence or Path(folder) / "evidence.jsonl").resolve()
@@ -91,7 +93,12 @@ def main() -> None:
             subprocess.run(command, cwd=ROOT, env=os.environ | job, check=True)
         cases = [json.loads(line) for line in evidence.read_text().splitlines()]
     weights, bias = probe(cases)
-    judge = {"model": args.model, "calibration": calibration(cases), "bias": bias, "weights": rounded([*weights])}
+    judge = {
+        "model": args.model,
+        "calibration": calibration(cases),
+        "bias": bias,
+        "weights": rounded([*weights]),
+    }
     (ROOT / "models" / f"{args.model}.judge.json").write_text(json.dumps(judge) + "\n")
 
 
