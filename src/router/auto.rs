@@ -5,7 +5,8 @@
 //! `docs/routing.md` gives the reasons and what else was tried.
 
 use super::judge::Standing;
-use super::turn::{Step, Turn};
+use super::step::Step;
+use super::turn::Turn;
 use super::{Menu, RouteError, Strategy, ToolChoice};
 use crate::chat::{Message, Role};
 use crate::inference::{Gate, Leaning};

@@ -13,7 +13,7 @@ fn names(found: &Value) -> Vec<&str> {
 
 fn send(daemon: &Daemon, route: &str, body: Value) -> (u16, Value) {
     let reply = Reply::read(daemon.send(route, &[], &body.to_string()));
-    (reply.status, reply.json())
+    (reply.status, serde_json::from_str(&reply.body).unwrap())
 }
 
 fn chat(daemon: &Daemon, text: &str, fields: Value) -> (u16, Value) {
