@@ -25,7 +25,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 MAX_TOKENS = 256
-OPENING = "What is your name?"
+GREETINGS = ["Hello.", "Good day."]
 RESULT = '{"success": true}'
 Json = dict[str, Any]
 
@@ -102,13 +102,15 @@ class Tally:
         self.replies.append(reply)
 
     def report(self) -> Json:
-        count = len(self.seconds)
+        count = len(self.replies)
         report = {
             "requests": count,
             "errors": sum("error" in reply for reply in self.replies),
             "median_ms": round(1e3 * statistics.median(self.seconds)),
             "p95_ms": round(1e3 * statistics.quantiles(self.seconds, n=20, method="inclusive")[-1]),
-            "cpu_ms_per_request": round(1e3 * self.cpu_seconds / count) if self.cpu_seconds else None,
+            "cpu_ms_per_request": round(1e3 * self.cpu_seconds / len(self.seconds))
+            if self.cpu_seconds
+            else None,
             "right_tool_percent": round(100 * self.right_tools / count, 1),
             "right_call_percent": round(100 * self.right_calls / count, 1),
         }
@@ -156,8 +158,13 @@ def matches(value: Any, label: Any) -> bool:
 @contextlib.contextmanager
 def shortlist(args: argparse.Namespace, tools: list[Json], *flags: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
+        # Empty caches, apart from the models.
+        model = subprocess.check_output([args.binary, "models", "path", *args.flags], text=True).strip()
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        places = {"XDG_STATE_HOME": folder, "XDG_CACHE_HOME": folder, "SHORTLIST_MODEL": model}
         command = [args.binary, "serve", "--listen", "127.0.0.1:0", *args.flags, *flags]
-        stderr, environment = Path(folder, "stderr"), os.environ | {"XDG_STATE_HOME": folder}
+        stderr = Path(folder, "stderr")
+        environment = {"HF_HOME": str(cache / "huggingface")} | dict(os.environ) | places
         with stderr.open("w") as sink, subprocess.Popen(command, stderr=sink, env=environment) as process:
             try:
                 while not (address := re.search(r"listening on (http://\S+)\s", stderr.read_text())):
@@ -180,23 +187,21 @@ def alternating(cases: list[Json]) -> list[Json]:
     return [case for pair in zip(*groups[:2], strict=False) for case in pair]
 
 
-def open_conversations(server: Server, cases: list[Json]) -> Json:
-    """Shows the server the tools and each system prompt, and lets it warm up."""
-    seconds, warm_up = [], 0.0
+def warm_up(server: Server, cases: list[Json]) -> float:
+    """Shows the server the tools under each system prompt. Returns the CPU time that it then spent idle."""
+    seconds = server.wait_until_idle()
     for system in dict.fromkeys(map(system_of, cases)):
-        for text in (OPENING, f"Hello. {OPENING}"):
-            started = time.perf_counter()
+        for text in GREETINGS:
             messages = [{"role": "system", "content": system}] if system else []
-            server.ask([*messages, {"role": "user", "content": text}], max_tokens=16)
-            seconds.append(time.perf_counter() - started)
-            warm_up += server.wait_until_idle()
-    return {"first_request_ms": round(1e3 * seconds[0]), "idle_warm_up_cpu_s": round(warm_up, 1)}
+            server.ask([*messages, {"role": "user", "content": text}], max_tokens=1)
+            seconds += server.wait_until_idle()
+    return round(seconds, 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", help="the peer's base URL, such as http://127.0.0.1:8081/v1")
-    parser.add_argument("flags", nargs="*", help="after --, flags for `shortlist serve`")
+    parser.add_argument("flags", nargs="*", help="after --, common options of shortlist, such as --threads")
     parser.add_argument("--peer-pid", type=int, help="a local peer's process, for its CPU time")
     parser.add_argument("--model", default="default", help="the model name to send")
     parser.add_argument("--suite", type=Path, default=ROOT / "examples/robot")
@@ -226,9 +231,14 @@ def main() -> None:
     cases = (alternating(cases) if args.turns else cases)[: args.limit]
     with shortlist(args, tools) as ours:
         servers = {"shortlist": ours, "peer": Server(args.peer.rstrip("/"), args.peer_pid, args.model, tools)}
-        report = {name: open_conversations(server, cases) for name, server in servers.items()}
         tallies = {name: Tally() for name in servers}
-        for number, case in enumerate(cases):
+        report: dict[str, Json] = {}
+        for name, server in servers.items():
+            # The first case counts towards accuracy, but its time is shown apart.
+            tallies[name].run(server, cases[0], args.turns)
+            first_ms, tallies[name].cpu_seconds = round(1e3 * tallies[name].seconds.pop()), 0.0
+            report[name] = {"first_request_ms": first_ms, "idle_warm_up_cpu_s": warm_up(server, cases)}
+        for number, case in enumerate(cases[1:], 1):
             print(f"case {number + 1} of {len(cases)}", end="\r", file=sys.stderr)
             for name in sorted(servers, reverse=number % 2 == 1):
                 tallies[name].run(servers[name], case, args.turns)
@@ -237,8 +247,8 @@ def main() -> None:
     if args.replies:
         args.replies.write_text(json.dumps({name: vars(tally) for name, tally in tallies.items()}))
     if args.cold > 1 and not args.turns:
-        with shortlist(args, tools, "--prefix-cache", "0", "--prefix-disk", "0") as ours:
-            open_conversations(ours, cases)
+        with shortlist(args, tools, "--prefix-cache", "0") as ours:
+            warm_up(ours, cases)
             cold = Tally()
             for case in cases[:: max(1, len(cases) // args.cold)]:
                 cold.run(ours, case, whole_turn=False)

@@ -135,7 +135,8 @@ impl PrefixCache {
         if segment.keep == Keep::Briefly {
             return self.brief.get(&segment.key);
         }
-        if segment.keep == Keep::OnDisk && !self.states.contains(&segment.key) {
+        // A request may bring the very tools of a catalog file, so any prompt may read from the disk.
+        if !self.states.contains(&segment.key) {
             let state = self.disk.as_ref()?.read(&segment.key)?;
             self.insert(segment.key, state);
         }

@@ -33,8 +33,8 @@ const LIKELIHOOD_WEIGHT: f32 = 0.04;
 /// After a result, a model whose margin for a call is below this has nothing more to do.
 const DONE_MARGIN: f32 = -4.0;
 
-const NO_TOOL_SUITS: &str = "Reply in one short sentence. You have no tool for this message: if it asks \
-    for an action or for live data, say that you cannot do that.";
+/// Told that it has no tool, a small model refuses even small talk. It knows by itself that it cannot act.
+const BE_BRIEF: &str = "Answer in one short sentence.";
 const UNSURE: &str = "I am not sure enough of what you want. Could you put it another way?";
 
 struct Ballot {
@@ -244,7 +244,7 @@ impl Turn<'_, '_> {
         self.record_offer(messages, nearest)?;
         let mut messages = messages.to_vec();
         let after_system = messages.iter().take_while(|message| message.role == Role::System).count();
-        messages.insert(after_system, Message::new(Role::System, NO_TOOL_SUITS));
+        messages.insert(after_system, Message::new(Role::System, BE_BRIEF));
         self.reply_to_menu(self.step(&messages, Menu::default()))?;
         Ok(())
     }
