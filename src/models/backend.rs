@@ -12,9 +12,9 @@ use llama_cpp_sys_2 as sys;
 const ERROR_LINES_KEPT: usize = 4;
 
 static ERRORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-static VERBOSE: LazyLock<bool> = LazyLock::new(|| env::var("SHORTLIST_LOG").is_ok_and(|v| v == "debug"));
+static VERBOSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SHORTLIST_DEBUG").is_some_and(|v| v == "1"));
 
-/// Starts llama.cpp on first use. Its log reaches stderr only with `SHORTLIST_LOG=debug`.
+/// Starts llama.cpp on first use. Its log reaches stderr only with `SHORTLIST_DEBUG=1`.
 pub fn backend() -> &'static LlamaBackend {
     static BACKEND: OnceLock<LlamaBackend> = OnceLock::new();
     BACKEND.get_or_init(|| {

@@ -139,7 +139,7 @@ impl Turn<'_, '_> {
             let Some(leaning) = self.call_if_suited(messages, best.tool, standing(candidates, 0))? else {
                 return Ok(Outcome::Answered);
             };
-            if self.judge.fit(&leaning) < HOPELESS_FIT || within(candidates, &WIDE).len() == 1 {
+            if self.judge.fit(&leaning) < HOPELESS_FIT {
                 return Ok(Outcome::Declined(best.tool));
             }
         }
@@ -182,6 +182,8 @@ impl Turn<'_, '_> {
                 });
             }
         }
+        // A rival that cannot fit the budget must not fail the request.
+        voters.retain(|voter| voter.tool == candidates[0].tool || self.menu([voter.tool]).is_ok());
         voters
     }
 

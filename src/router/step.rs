@@ -25,6 +25,13 @@ pub(super) struct Step<'a> {
     pub max_calls: usize,
 }
 
+impl Step<'_> {
+    /// The gate let no call through, so there is no reply yet.
+    fn was_refused(&self, output: &Output) -> bool {
+        matches!(self.gate, Some(Gate::If(_))) && !output.called && !output.cut_off
+    }
+}
+
 impl Turn<'_, '_> {
     /// A step that leaves the choice to the model, as far as the request does.
     pub fn step<'m>(&self, messages: &'m [Message], menu: Menu) -> Step<'m> {
@@ -73,10 +80,10 @@ impl Turn<'_, '_> {
     pub fn reply_to_menu(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
         let prompt = self.fitting_prompt(&mut step)?;
         let output = self.generate(&step, &prompt)?;
-        if output.called || !matches!(step.gate, Some(Gate::If(_))) || output.cut_off {
-            self.record_menu(&step.menu, &prompt);
-        } else {
+        if step.was_refused(&output) {
             self.note_considered(&step.menu);
+        } else {
+            self.record_menu(&step.menu, &prompt);
         }
         let mut repeated = false;
         for (position, arguments) in &output.calls {
@@ -191,7 +198,9 @@ impl Turn<'_, '_> {
                     .warnings
                     .push("a call was cut off at the token limit, so none is returned".into());
             }
-        } else if let Some(schema) = options.format.as_ref().filter(|_| !output.called) {
+        } else if let Some(schema) =
+            options.format.as_ref().filter(|_| !output.called && !step.was_refused(&output))
+        {
             let reply = serde_json::from_str(&output.text).map_err(|error| error.to_string());
             let broken =
                 |cause| RouteError::InvalidReply(format!("the reply breaks the response format: {cause}"));

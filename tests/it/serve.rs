@@ -157,3 +157,15 @@ fn systemd_hears_of_readiness_and_sigterm_lets_a_reply_finish() {
     assert!(daemon.exits_cleanly());
     assert_eq!(home.run("log", "").json::<1>(0)[0]["record"]["finish"], "stop");
 }
+
+#[test]
+fn a_declined_tool_still_gives_the_response_format() {
+    let daemon = Daemon::start(&Home::new(), "");
+    let tools = json!([{"name": "lock_door", "description": "Lock the front door."}]);
+    let schema = json!({"properties": {"mood": {"const": "fine"}}, "required": ["mood"], "type": "object"});
+    let format = json!({"type": "json_schema", "json_schema": {"name": "mood", "schema": schema}});
+    let routing = json!({"strategy": "routed", "min_confidence": 1});
+    let fields = json!({"tools": tools, "response_format": format, "shortlist": routing});
+    let reply = daemon.post("/v1/chat/completions", with(said("How are you?"), fields)).json();
+    assert_eq!(reply["choices"][0]["message"]["content"], "{\"mood\": \"fine\"}");
+}
