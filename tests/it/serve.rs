@@ -11,9 +11,12 @@ use crate::support::Home;
 
 /// A request whose schema keeps the model writing for `items` numbers.
 fn long_request(items: usize) -> Value {
-    let schema = json!({"type": "array", "items": {"enum": [1, 2, 3, 4, 5, 6, 7]}, "minItems": items, "maxItems": items});
+    // In rows, because a grammar enforces no count over 64, and the reply could then end at any time.
+    let array = |items, count| json!({"type": "array", "items": items, "minItems": count, "maxItems": count});
+    let width = items.min(32);
+    let schema = array(array(json!({"enum": [1, 2, 3, 4, 5, 6, 7]}), width), items / width);
     let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
-    with(said("List numbers."), json!({"response_format": format, "max_tokens": 8000, "temperature": 5}))
+    with(said("List numbers."), json!({"response_format": format, "max_tokens": 8000}))
 }
 
 /// Returns once the model is writing the reply.
