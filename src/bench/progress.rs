@@ -69,7 +69,7 @@ impl Progress {
             seconds if seconds < 90.0 => format!(", about {seconds:.0} s left"),
             seconds => format!(", about {:.0} min left", seconds / 60.0),
         };
-        let line = format!("{}{}: {:.0}%{left}", self.title, self.step, share * 100.0);
+        let line = format!("{}{}: {:.0}% done{left}", self.title, self.step, share * 100.0);
         if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_EVERY {
             self.last_line = Instant::now();
             eprintln!("{line}");

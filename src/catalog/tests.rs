@@ -46,6 +46,21 @@ fn labels_of(catalog: &Catalog) -> Vec<&str> {
 }
 
 #[test]
+fn a_misspelt_key_is_read_and_reported() {
+    let schema = json!({"properties": {"to": {"type": "string"}}});
+    let slipped = tool(json!({"name": "go", "descripton": "Goes.", "inputschema": schema}));
+    assert!(slipped.same_as(&tool(json!({"name": "go", "description": "Goes.", "inputSchema": schema}))));
+    assert_eq!(slipped.repairs[0], "the key \"descripton\" is read as `description`");
+    assert!(tool(json!({"name": "go", "outputSchema": schema})).same_as(&tool(json!({"name": "go"}))));
+}
+
+#[test]
+fn a_file_of_servers_points_to_its_flag() {
+    let error = Tool::from_value(&json!({"mcpServers": {"files": {"command": "npx"}}})).unwrap_err();
+    assert!(error.to_string().ends_with("--mcp"));
+}
+
+#[test]
 fn every_shape_and_format_gives_the_same_tool() {
     let schema = json!({"type": "object", "properties": {"to": {"type": "string", "enum": ["on", "off"]}}});
     let mcp = json!({"name": "set", "description": "Sets.", "inputSchema": schema});

@@ -14,6 +14,8 @@ use crate::digest::Digest;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
 const MAX_EXAMPLES: usize = 1000;
+/// Few enough that `outputSchema` is not taken for `inputSchema`.
+const MAX_TYPOS: usize = 2;
 
 /// Where MCP, OpenAI and Ollama, Anthropic, and Gemini keep the schema of the arguments.
 const SCHEMA_KEYS: [&str; 4] = ["inputSchema", "parameters", "input_schema", "parametersJsonSchema"];
@@ -54,14 +56,20 @@ impl Tool {
                 let kind = crate::text::head(kind, MAX_NAME_BYTES);
                 bail!(Unusable(format!("tools of type {kind:?} are not supported, only functions")))
             }
+            (None, _) if ["mcpServers", "servers", "mcp"].iter().any(|key| value[key].is_object()) => {
+                bail!("this is a list of MCP servers, not of tools; give it with --mcp")
+            }
             (None, _) => bail!("a tool needs a `name`"),
         };
         let read = || -> Result<Self> {
             let server = field("server").map(|server| identifier("server", server)).transpose()?.flatten();
             let mut repairs = Vec::new();
-            let schema = SCHEMA_KEYS.into_iter().find_map(field).unwrap_or(&Value::Null);
+            let mut spelt = |keys: &[&str]| {
+                keys.iter().find_map(|key| field(key)).or_else(|| misspelt(inner, keys, &mut repairs))
+            };
+            let description = description(spelt(&["description"]).or(field("title")))?;
+            let schema = spelt(&SCHEMA_KEYS).unwrap_or(&Value::Null);
             let schema = normal::arguments(schema, &mut repairs)?;
-            let description = description(field("description").or(field("title")))?;
             let examples = examples(field("examples"))?;
             Ok(Self::assemble(name.clone(), server, description, schema, examples, repairs))
         };
@@ -120,6 +128,19 @@ impl fmt::Display for Tool {
         write!(f, "`{}`", self.name)?;
         self.server.iter().try_for_each(|server| write!(f, " of `{server}`"))
     }
+}
+
+/// The value under a key that is a slip of the pen away from one of `keys`.
+fn misspelt<'a>(tool: &'a Value, keys: &[&str], repairs: &mut Vec<String>) -> Option<&'a Value> {
+    tool.as_object()?.iter().filter(|(_, value)| !value.is_null()).find_map(|(written, value)| {
+        let is_near = |key: &&&str| {
+            written.len().abs_diff(key.len()) <= MAX_TYPOS
+                && strsim::osa_distance(&written.to_lowercase(), &key.to_lowercase()) <= MAX_TYPOS
+        };
+        let key = keys.iter().find(is_near)?;
+        repairs.push(format!("the key {written:?} is read as `{key}`"));
+        Some(value)
+    })
 }
 
 /// A name, or `None` if it is blank.

@@ -95,7 +95,11 @@ fn compare(answerer: &mut Answerer, mut request: Request) -> Result<Report> {
     let comparison = match &full {
         Ok(full) => {
             json["baseline"] = serde_json::to_value(full)?;
-            format!("{}\n\nfull list: {}", comparison(&short.record, &full.record), reply(full))
+            let mut table = comparison(&short.record, &full.record);
+            if [&short, full].iter().any(|answer| answer.record.prefix == Prefix::Cold) {
+                table += "\nA cold prefix is evaluated once and then cached. Ask again to compare warm ones.";
+            }
+            format!("{table}\n\nfull list: {}", reply(full))
         }
         Err(error) => {
             json["baseline"] = error_json(error);

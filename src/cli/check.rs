@@ -35,6 +35,7 @@ pub struct Check {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
+    Server,
     Loading,
     Duplicate,
     Confusable,
@@ -48,6 +49,9 @@ impl Kind {
     /// The heading, and what to change.
     fn explain(self) -> (&'static str, &'static str) {
         match self {
+            Self::Server => {
+                ("MCP servers that were not checked", "Correct the entry, or set `disabled` in it.")
+            }
             Self::Loading => ("Skipped or repaired", "Correct the definition in its file."),
             Self::Duplicate => (
                 "Duplicates",
@@ -87,7 +91,8 @@ struct Finding {
 
 impl Check {
     pub fn run(self, config: &Config) -> Result<()> {
-        let (toolbox, planner) = (super::toolbox(config)?, config.planner()?);
+        let live = super::live_toolbox(config)?;
+        let (toolbox, planner) = (super::first_toolbox(&live)?, config.planner()?);
         let (catalog, budget) =
             (toolbox.catalog(), config.options()?.budget.unwrap_or(planner.default_budget()));
         let positions = || (0..catalog.len()).into_par_iter();
@@ -96,13 +101,16 @@ impl Check {
         let mut findings: Vec<_> =
             positions().flat_map_iter(|tool| of_tool(catalog, tool, tokens[tool], budget)).collect();
         findings.extend(of_pairs(&toolbox)?);
-        let loading = |warning: &String| Finding {
-            kind: Kind::Loading,
-            tools: Vec::new(),
-            message: warning.clone(),
-            weight: 0.0,
-        };
-        findings.extend(toolbox.source().warnings().iter().map(loading));
+        let general = |kind, message| Finding { kind, tools: Vec::new(), message, weight: 0.0 };
+        findings.extend(
+            toolbox.source().warnings().iter().map(|warning| general(Kind::Loading, warning.clone())),
+        );
+        for server in
+            live.pool().iter().flat_map(|pool| pool.status()).filter(|server| server.state != "ready")
+        {
+            let cause = server.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+            findings.push(general(Kind::Server, format!("{server}{cause}")));
+        }
         findings.sort_by(|a, b| {
             a.kind.cmp(&b.kind).then(b.weight.total_cmp(&a.weight)).then(a.tools.cmp(&b.tools))
         });
@@ -114,10 +122,11 @@ impl Check {
             let sections: String =
                 findings.chunk_by(|a, b| a.kind == b.kind).map(|kind| self.section(kind)).collect();
             let mean = total / count;
-            printable(&format!(
-                "{sections}{count} tools take {total} tokens, {mean} on average, and the budget is {budget}. Findings: {}.",
-                findings.len()
-            ))
+            let cost = match count {
+                1 => format!("1 tool takes {total} tokens"),
+                _ => format!("{count} tools take {total} tokens, {mean} on average"),
+            };
+            printable(&format!("{sections}{cost}, and the budget is {budget}. Findings: {}.", findings.len()))
         };
         Ok(writeln!(io::stdout(), "{report}")?)
     }

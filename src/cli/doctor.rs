@@ -151,7 +151,7 @@ impl Report {
             ("Board", format!("{board}{}", if self.simulated { ", simulated" } else { "" })),
             ("JetPack", jetpack.unwrap_or_default()),
             ("Power mode", self.power_mode.as_ref().map(ToString::to_string).unwrap_or_default()),
-            ("CPU", format!("{} x {}", self.cpu.cores, self.cpu.name.as_deref().unwrap_or("unknown"))),
+            ("CPU", format!("{}, cores: {}", self.cpu.name.as_deref().unwrap_or("unknown"), self.cpu.cores)),
             ("CPU kernels", kernels.unwrap_or("generic".into())),
             ("CUDA", cuda.into()),
             ("Power sensor", sensor_text(&self.sensor)),

@@ -15,7 +15,7 @@ pub enum ApiError {
     Unauthorized,
     #[error("{0}")]
     Forbidden(String),
-    #[error("there is no such route")]
+    #[error("there is no such route; chat is at /v1/chat/completions and /api/chat")]
     NotFound,
     #[error("this route does not take that method")]
     WrongMethod,

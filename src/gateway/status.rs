@@ -80,6 +80,7 @@ pub async fn stats(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, A
         "health": condition(&gateway),
         "reload_error": *lock(&gateway.reload_error),
         "mcp": gateway.servers.iter().flat_map(|servers| servers.pool.status()).collect::<Vec<_>>(),
+        "executes": gateway.executor().is_some(),
         "machine": machine,
         "totals": gateway.recorder.stats.totals(),
     })))

@@ -183,7 +183,7 @@ impl Tools {
         let index = move |cancel: &Cancel| {
             let (started, cpu, span) = (Instant::now(), measure::cpu_time(), tools.meter.begin());
             let offer = tools.index(&list, &served, cancel)?;
-            let bytes = offer.toolbox.index().bytes()
+            let bytes = offer.toolbox.index_bytes()
                 + offer.toolbox.catalog().len() * BYTES_PER_ENTRY
                 + list.json.len() * BYTES_PER_JSON_BYTE;
             lock(&tools.lists).insert(key, offer.clone(), bytes);

@@ -1,6 +1,6 @@
-//! The `auto` strategy, for a catalog that is over the budget.
+//! The `auto` strategy.
 //!
-//! Every prompt here offers one tool, so every prefix can be cached. Where retrieval is sure, one
+//! For a catalog that is over the budget, every prompt offers one tool, so every prefix can be cached. Where retrieval is sure, one
 //! prompt does all. Otherwise the model appraises the close candidates, and the best one answers.
 //! `docs/routing.md` gives the reasons and what else was tried.
 
@@ -30,6 +30,10 @@ const HOPELESS_FIT: f32 = -2.5;
 /// What the judge's log-odds, and the log-probability of the request's words, add to retrieval's score.
 const FIT_WEIGHT: f32 = 0.1;
 const LIKELIHOOD_WEIGHT: f32 = 0.04;
+/// A call that the model picked from a whole catalog stands if its tool has this score, or else this
+/// confidence. Both are low: retrieval alone would miss a paraphrase that the model has understood.
+const ON_TOPIC_SCORE: f32 = 0.4;
+const ON_TOPIC_CONFIDENCE: f32 = 0.1;
 /// After a result, a model whose margin for a call is below this has nothing more to do.
 const DONE_MARGIN: f32 = -4.0;
 
@@ -67,6 +71,45 @@ impl Turn<'_, '_> {
         Ok(Strategy::Routed)
     }
 
+    /// `auto` for a catalog within the budget: the model picks, and is only kept from calling on small talk.
+    pub(super) fn listed_whole(&mut self) -> Result<Strategy, RouteError> {
+        let messages = self.messages.clone();
+        self.reply(self.step(&messages, self.planner.whole(self.toolbox)?))?;
+        if let Some(tool) = self.off_topic_call(&messages)? {
+            self.answer.calls.clear();
+            if self.answer.text.is_empty() {
+                self.decline(&messages, tool)?;
+            }
+        }
+        self.withhold_doubtful_calls(&messages)?;
+        Ok(Strategy::Full)
+    }
+
+    /// The tool of the answer's only call, if it has nothing to do with the request.
+    fn off_topic_call(&mut self, messages: &[Message]) -> Result<Option<usize>, RouteError> {
+        let may_decline = self.options.tool_choice == ToolChoice::Auto
+            && self.judge.is_calibrated()
+            && messages.last().is_some_and(|last| last.role == Role::User);
+        let tool = match &self.answer.calls[..] {
+            [call] if may_decline => self.catalog().find(&call.name, call.server.as_deref()),
+            _ => None,
+        };
+        let Some(tool) = tool else { return Ok(None) };
+        let standing = self.standing_of(tool)?;
+        if standing.score >= ON_TOPIC_SCORE {
+            return Ok(None);
+        }
+        let (leaning, _) = self.appraise(messages, tool, false)?;
+        let confidence = self.judge.confidence(&leaning, standing);
+        Ok(confidence.is_some_and(|confidence| confidence < ON_TOPIC_CONFIDENCE).then_some(tool))
+    }
+
+    fn standing_of(&mut self, tool: usize) -> Result<Standing, RouteError> {
+        let candidates = self.rank(self.catalog().len())?.candidates;
+        let place = candidates.iter().position(|candidate| candidate.tool == tool);
+        Ok(standing(&candidates, place.unwrap_or(candidates.len() - 1)))
+    }
+
     /// The `routed` strategy: retrieval's winner, or no tool.
     pub(super) fn routed(&mut self) -> Result<Strategy, RouteError> {
         let (candidates, messages) = (self.rank(2)?.candidates, self.messages.clone());
@@ -88,9 +131,7 @@ impl Turn<'_, '_> {
             if let Some(tool) =
                 tool.filter(|tool| threshold(tool) > 0.0 && self.options.tool_choice == ToolChoice::Auto)
             {
-                let (threshold, candidates) = (threshold(&tool), self.rank(self.catalog().len())?.candidates);
-                let place = candidates.iter().position(|candidate| candidate.tool == tool);
-                let standing = standing(&candidates, place.unwrap_or(candidates.len() - 1));
+                let (threshold, standing) = (threshold(&tool), self.standing_of(tool)?);
                 let (leaning, _) = self.appraise(messages, tool, false)?;
                 if self.judge.confidence(&leaning, standing).is_some_and(|confidence| confidence < threshold)
                 {

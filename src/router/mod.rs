@@ -18,6 +18,7 @@ mod threshold;
 mod toolbox;
 mod turn;
 mod unsaid;
+mod withheld;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 
 use super::RouteError;
+use super::withheld::Withheld;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 use crate::digest::Digest;
@@ -24,6 +25,8 @@ const TAUGHT_GAIN: f32 = 1.0;
 pub struct Toolbox {
     index: Index,
     always: Vec<usize>,
+    /// Present if some tools are out of scope.
+    pub(super) withheld: Option<Withheld>,
     taught: Taught,
     values: Arc<ValueLists>,
     /// The tools came from the user's files, not from a request, so what derives from them may reach disk.
@@ -51,6 +54,11 @@ impl Toolbox {
 
     pub fn index(&self) -> &Index {
         &self.index
+    }
+
+    /// The memory that its indexes hold.
+    pub fn index_bytes(&self) -> usize {
+        self.index.bytes() + self.withheld.as_ref().map_or(0, |withheld| withheld.index.bytes())
     }
 
     /// The positions of the tools that every menu holds.
@@ -145,16 +153,27 @@ impl Indexer {
         cancel: &Cancel,
     ) -> Result<Toolbox> {
         let (scopes, lessons) = (&self.policy.scopes, self.policy.examples.current());
+        let index = |tools: Vec<Arc<Tool>>| {
+            let is_unchanged = tools.iter().map(Arc::as_ptr).eq(source.tools().iter().map(Arc::as_ptr));
+            let catalog = if is_unchanged { source.clone() } else { Arc::new(Catalog::new(tools)?) };
+            Index::build(catalog, self.embedder.clone(), &self.cache, persist, &|| cancel.is_cancelled())
+        };
+        let offers = |tool: &Arc<Tool>| scopes.offers(tool, toolset.as_deref());
         let mut tools = lessons.teach(&source);
-        tools.retain(|tool| scopes.offers(tool, toolset.as_deref()));
-        let is_unchanged = tools.iter().map(Arc::as_ptr).eq(source.tools().iter().map(Arc::as_ptr));
-        let catalog = if is_unchanged { source.clone() } else { Arc::new(Catalog::new(tools)?) };
+        let mut withheld = None;
+        if !tools.iter().all(offers) {
+            let index = index(tools.clone())?;
+            withheld =
+                Some(Withheld { is_offered: index.catalog().tools().iter().map(offers).collect(), index });
+            tools.retain(offers);
+        }
+        let index = index(tools)?;
+        let catalog = index.catalog();
         Ok(Toolbox {
             always: (0..catalog.len()).filter(|&tool| scopes.is_always(&catalog.tools()[tool])).collect(),
-            taught: Taught::of(&catalog),
-            index: Index::build(catalog, self.embedder.clone(), &self.cache, persist, &|| {
-                cancel.is_cancelled()
-            })?,
+            taught: Taught::of(catalog),
+            index,
+            withheld,
             values: self.policy.values.clone(),
             persistent: persist == Persist::Disk,
             tokens: Mutex::default(),

@@ -15,6 +15,9 @@ use crate::inference::{Engine, Gate, Lane, Run};
 use crate::measure::{Finish, Prefix, Record, millis};
 use crate::retrieval::{Candidate, RankOptions, Ranking};
 
+const NOT_ALLOWED: &str = "I am not allowed to do that.";
+const PARTLY_ALLOWED: &str = "I am not allowed to do part of that.";
+
 pub(super) struct Turn<'a, 'c> {
     pub engine: &'a mut Engine,
     pub planner: &'a Planner,
@@ -106,6 +109,9 @@ impl<'a, 'c> Turn<'a, 'c> {
         if is_open && let Some(tool) = self.toolbox.taught(&self.messages) {
             return self.call(tool);
         }
+        if is_open && !self.drop_withheld_parts()? {
+            return Ok(Strategy::Routed);
+        }
         let (strategy, lane, menu) = match (&options.tool_choice, options.strategy) {
             (ToolChoice::Required, _) if catalog.is_empty() => {
                 return Err(RouteError::BadRequest("a tool call is required, but there are no tools".into()));
@@ -115,7 +121,7 @@ impl<'a, 'c> Turn<'a, 'c> {
             }
             (&ToolChoice::Named(tool), _) => return self.call(tool),
             (_, Strategy::Full) => (Strategy::Full, Lane::Full, self.full_menu(catalog_tokens)?),
-            (_, Strategy::Auto) if fits => (Strategy::Full, Lane::Short, self.planner.whole(self.toolbox)?),
+            (_, Strategy::Auto) if fits => return self.listed_whole(),
             (_, Strategy::Auto) => return self.auto(),
             (_, Strategy::Routed) if self.toolbox.always().is_empty() => return self.routed(),
             (_, strategy) => {
@@ -128,6 +134,26 @@ impl<'a, 'c> Turn<'a, 'c> {
         self.reply(Step { lane, ..self.step(&messages, menu) })?;
         self.withhold_doubtful_calls(&messages)?;
         Ok(strategy)
+    }
+
+    /// Refuses what the request asks of tools that are out of scope. Returns whether anything is left.
+    fn drop_withheld_parts(&mut self) -> Result<bool, RouteError> {
+        let may_refuse = self.options.tool_choice == ToolChoice::Auto && self.options.format.is_none();
+        let Some(withheld) = self.toolbox.withheld.as_ref().filter(|_| may_refuse) else { return Ok(true) };
+        let started = Instant::now();
+        let remainder = withheld.remainder(&self.messages)?;
+        self.retrieval += started.elapsed();
+        let Some(parts) = remainder else { return Ok(true) };
+        self.answer.record.warnings.push("the request is for a tool that is out of scope".into());
+        if parts.is_empty() {
+            self.say(NOT_ALLOWED);
+        } else if self.messages.last().is_some_and(|last| last.role == Role::User) {
+            self.say(PARTLY_ALLOWED);
+        }
+        if let Some(request) = self.messages.iter_mut().rfind(|message| message.role == Role::User) {
+            request.content = parts.join(". ");
+        }
+        Ok(!parts.is_empty())
     }
 
     /// Calls `tool`, which the request or an example has named, so that no vote can overrule it.

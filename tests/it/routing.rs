@@ -1,4 +1,4 @@
-//! What `auto` makes of requests, on a catalog that is over the budget.
+//! What `auto` makes of requests.
 
 use serde_json::{Value, json};
 
@@ -31,6 +31,15 @@ fn small_talk_gets_text_and_a_plain_request_a_confident_call() {
     assert_eq!(calls(&plain), json!([["lock_door", {}]]));
     assert!(plain["record"]["confidence"].as_f64().unwrap() > 0.8, "{plain}");
     assert_eq!(plain["record"]["passes"], 1);
+}
+
+#[test]
+fn small_talk_gets_no_call_from_a_catalog_that_is_listed_whole() {
+    let requests = "Thanks a lot!\nWho wrote Hamlet?\nWill I need an umbrella in Oslo?";
+    let [thanks, trivia, rain] = Home::new().run("ask --tools tools.json --json", requests).json(0);
+    assert_eq!([calls(&thanks), calls(&trivia)], [json!([]), json!([])]);
+    assert_eq!(calls(&rain), json!([["get_weather", {"city": "Oslo"}]]));
+    assert_eq!(rain["record"]["strategy"], "full");
 }
 
 #[test]

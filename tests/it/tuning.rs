@@ -46,6 +46,32 @@ fn an_always_offered_tool_is_in_the_menu_and_a_denied_one_not_in_the_baseline() 
 }
 
 #[test]
+fn a_request_for_a_denied_tool_does_not_go_to_its_opposite() {
+    let home = Home::new();
+    let tools = json!([
+        {"name": "unlock_door", "description": "Unlock the front door."},
+        {"name": "old_timer", "description": "Start a countdown timer."},
+    ]);
+    home.write("more.json", tools.to_string());
+    let flags = "ask --json --tools tools.json --tools more.json --deny unlock_door,old_timer";
+    let requests = "Unlock the door.\nLock the door.\nStart a timer for 5 minutes.\n\
+                    Unlock the door and then get the weather in Oslo.";
+    let answers: [Value; 4] = home.run(flags, requests).json(0);
+    let called = answers.each_ref().map(|answer| names(&json!({"tools": answer["calls"]})).join(" "));
+    assert_eq!(called, ["", "lock_door", "set_timer", "get_weather"]);
+    assert_eq!(answers[0]["text"], "I am not allowed to do that.");
+    assert!(!json!(answers).to_string().contains("unlock_door"));
+}
+
+#[test]
+fn an_always_offered_tool_has_a_ballot_whatever_its_rank() {
+    let flags = "ask --tools tools.json --json --budget 130 --top-k 1 --always lock_door";
+    let [answer] = Home::new().run(flags, "Set a timer for 5 minutes\n").json(0);
+    assert_eq!(answer["calls"][0]["name"], "set_timer");
+    assert_eq!(answer["record"]["considered"], json!(["lock_door"]));
+}
+
+#[test]
 fn an_alias_among_80_values_comes_back_as_its_value_and_an_unknown_name_as_a_question() {
     let home = Home::new();
     let schema = json!({"properties": {"waypoint": {"type": "string"}}, "required": ["waypoint"]});

@@ -5,6 +5,7 @@ import shutil
 import urllib.request
 
 import pytest
+from mcp_support import Servers
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from serving import TIMER, WEATHER, daemon, tool
@@ -79,6 +80,15 @@ def test_a_request_is_shown_beside_the_full_list_and_counted(page, tmp_path):
     for figure in ["5.0 W now (simulated)", "47.5 °C", "MB free"]:
         expect(page.locator("#live")).to_contain_text(figure)
     page.screenshot(path=tmp_path / "desktop.png", full_page=True)
+
+
+def test_a_server_that_runs_calls_says_so_and_offers_no_comparison(browser, tmp_path):
+    servers = Servers(tmp_path)
+    servers.script("scripted")
+    with daemon("--mcp", servers.path, "--execute", "--allow", "echo") as url, browser.new_page() as page:
+        page.goto(url)
+        expect(page.get_by_text("This server runs calls")).to_be_visible()
+        expect(page.get_by_label("Compare with the full list")).not_to_be_checked()
 
 
 def test_markup_stays_text_on_a_phone_and_in_the_metrics(page, url, tmp_path):

@@ -57,6 +57,14 @@ def test_faults_at_the_start_cost_only_their_own_server(tmp_path):
         assert not is_running(servers.pids("silent")[0])
 
 
+def test_check_reports_a_server_that_is_down(tmp_path):
+    servers = Servers(tmp_path, missing={"command": str(tmp_path / "none")})
+    servers.script("alive")
+    findings = json.loads(shortlist("check", "--json", "--mcp", servers.path).stdout)["findings"]
+    [down] = [finding["message"] for finding in findings if finding["kind"] == "server"]
+    assert down.startswith("server `missing` is down: cannot run")
+
+
 def test_odd_tools_are_served_and_their_arguments_checked(tmp_path):
     with ScriptedModel() as site:
         servers = Servers(tmp_path).script("odd", "odd", REF=f"{site.url}/schema.json")

@@ -117,6 +117,10 @@ async function refresh() {
     const { status, warm, tools } = stats.health;
     $("about").textContent = `${stats.model} on ${stats.device}, ${whole(tools)} tools`;
     showState(status !== "ok" ? "The model is stuck" : warm ? "Ready" : "Warming up", status !== "ok");
+    $("executes").hidden = !stats.executes;
+    // A comparison would run each call twice.
+    $("compare").disabled = stats.executes;
+    $("compare").checked &&= !stats.executes;
     $("reload-error").hidden = !stats.reload_error;
     $("reload-error").textContent = `The tools were not reloaded: ${stats.reload_error}`;
     $("live").replaceChildren(...liveTiles(stats));
