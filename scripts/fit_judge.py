@@ -26,7 +26,7 @@ CALIBRATION_PENALTY = 0.01
 # Cases are held out in runs, because a tool's requests lie together in the suite.
 FOLDS, RUN = 5, 12
 # The vote, as in src/router/auto.rs and judge.rs.
-FIT_WEIGHT, LIKELIHOOD_WEIGHT, CLOSE, MAX_LEAD = 0.1, 0.04, 0.1, 0.3
+FIT_WEIGHT, LIKELIHOOD_WEIGHT, CLOSE, MAX_LEAD = 0.1, 0.03, 0.1, 0.3
 
 
 def logistic(features: Array, labels: Array, penalty: float) -> tuple[Array, float]:

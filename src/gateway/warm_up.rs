@@ -18,9 +18,6 @@ use crate::router::{Control, Options, Request, RouteError, Router, Strategy, Too
 
 /// Warm-up fills this share of a cache, and leaves the rest to conversations.
 const SHARE: f64 = 0.9;
-/// About what a template writes after the tools, which each tool's prefix repeats, less the start
-/// of a tool, which all share.
-const TRAILER_TOKENS: usize = 64;
 /// Few texts have fewer bytes to a token.
 const BYTES_PER_TOKEN: usize = 3;
 const REMEMBERED_SETUPS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -143,7 +140,7 @@ impl Plan {
         if !offers_tools_alone || self.next_tool == catalog.len() {
             return Ok(Progress::Done);
         }
-        let tokens = planner.tool_tokens(catalog, self.next_tool)?.min(budget) + TRAILER_TOKENS;
+        let tokens = router.warmed_tokens(&self.toolbox, self.next_tool).unwrap_or_default();
         let Some(room_left) = self.room_tokens.checked_sub(tokens) else { return Ok(Progress::Done) };
         match router.warm_tool(&self.toolbox, self.next_tool, &self.system, cancel) {
             Ok(()) => self.room_tokens = room_left,

@@ -17,6 +17,8 @@ use llama_cpp_2::token::LlamaToken;
 use llama_cpp_sys_2 as sys;
 
 use super::hooks::Hooks;
+use super::logits::Logits;
+use super::projection::Projection;
 use super::{Device, EngineSettings, Error, KvType, Run, Token, common_prefix};
 use crate::models;
 
@@ -41,6 +43,8 @@ pub struct Context {
     llama: LlamaContext<'static>,
     _model: Arc<LlamaModel>,
     hooks: Arc<Hooks>,
+    /// If present, passes stop before the logits, which this then computes as they are needed.
+    projection: Option<Projection>,
     batch: LlamaBatch<'static>,
     rewindable: bool,
     tokens: Vec<Token>,
@@ -91,15 +95,40 @@ impl Context {
             anyhow!("cannot make a context of {capacity} tokens: {cause}")
         })?;
         let batch = LlamaBatch::new(BATCH_TOKENS, 1);
-        Ok(Self {
+        let mut context = Self {
             llama,
             _model: model.clone(),
             hooks,
+            projection: None,
             batch,
             rewindable,
             tokens: Vec::new(),
             outputs: Vec::new(),
-        })
+        };
+        // On a GPU, llama.cpp's own projection costs little.
+        if !on_gpu {
+            context.projection = context.find_projection(settings.threads);
+            context.cut_memory(0);
+        }
+        Ok(context)
+    }
+
+    /// Watches one whole pass, over any token.
+    fn find_projection(&mut self, threads: usize) -> Option<Projection> {
+        self.evaluate(&[0], &[], &mut Run::default()).ok()?;
+        let (matrix, embeddings) = self.hooks.weights();
+        Projection::checked(
+            matrix?,
+            embeddings,
+            threads,
+            &self.state_after(&[0]),
+            self.logits_after(&[0])?.all(),
+        )
+    }
+
+    #[cfg(test)]
+    pub fn take_projection(&mut self) -> Option<Projection> {
+        self.projection.take()
     }
 
     pub fn capacity(&self) -> usize {
@@ -133,9 +162,14 @@ impl Context {
     }
 
     /// The logits after `sequence`, if the last pass gave them.
-    pub fn logits_after(&self, sequence: &[Token]) -> Option<&[f32]> {
+    pub fn logits_after(&self, sequence: &[Token]) -> Option<Logits<'_>> {
         let &(_, row) = self.outputs.iter().find(|(position, _)| position + 1 == sequence.len())?;
-        self.tokens.starts_with(sequence).then(|| self.llama.get_logits_ith(row))
+        self.tokens.starts_with(sequence).then(|| match &self.projection {
+            Some(projection) => {
+                Logits::on_demand(projection, self.state_after(sequence), &self.tokens[..sequence.len()])
+            }
+            None => Logits::given(self.llama.get_logits_ith(row)),
+        })
     }
 
     /// The last layer's output after `sequence`, if the last pass gave its logits. Empty if the
@@ -169,7 +203,7 @@ impl Context {
         if run.cancel.is_cancelled() {
             return Err(Error::Cancelled);
         }
-        self.hooks.begin_pass(&run.cancel);
+        self.hooks.begin_pass(&run.cancel, self.projection.is_some());
         self.batch.clear();
         self.outputs.clear();
         let start = self.tokens.len();

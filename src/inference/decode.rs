@@ -13,7 +13,8 @@ use serde_json::Value;
 use super::context::{Guess, MAX_OUTPUTS};
 use super::draft::draft;
 use super::grammar::{Callable, Grammars};
-use super::sampling::{Sampler, Sampling, best, log_probability};
+use super::logits::Logits;
+use super::sampling::{Sampler, Sampling};
 use super::syntax::Syntax;
 use super::template::python_json;
 use super::text_stream::TextStream;
@@ -42,6 +43,8 @@ pub struct Calling<'a> {
     pub gate: Gate<'a>,
     /// The words that arguments are probably taken from. Without them nothing is guessed.
     pub request: Option<&'a str>,
+    /// Whether [`Leaning::margin`] is wanted even if the gate does not need it. It takes every token's logit.
+    pub weighs_text: bool,
 }
 
 /// Who decides whether a reply starts with a call.
@@ -58,7 +61,7 @@ pub enum Gate<'a> {
 /// What the model makes of a prompt, where its reply starts.
 #[derive(Clone, Debug, Default)]
 pub struct Leaning {
-    /// By how many logits it prefers a call to text.
+    /// By how many logits it prefers a call to text. Infinite if text was not weighed.
     pub margin: f32,
     /// Its last layer's output there. Empty if that cannot be read.
     pub state: Vec<f32>,
@@ -72,7 +75,7 @@ pub struct Output {
     pub cut_off: bool,
     /// The reply had started a call.
     pub called: bool,
-    /// Present if calls were allowed.
+    /// Present if the model was asked whether to call.
     pub leaning: Option<Leaning>,
     written: Written,
 }
@@ -112,9 +115,10 @@ impl Openings {
     }
 
     /// The best way to start a call, and its lead over the best text.
-    pub fn margin(&self, logits: &[f32]) -> Option<(Token, f32)> {
-        let (token, logit) = best(logits, &self.calls)?;
-        Some((token, best(logits, &self.text).map_or(f32::INFINITY, |(_, text)| logit - text)))
+    pub fn margin(&self, logits: &Logits, weighs_text: bool) -> Option<(Token, f32)> {
+        let text = weighs_text.then(|| logits.best(&self.text)).flatten();
+        let (token, logit) = logits.best(&self.calls)?;
+        Some((token, text.map_or(f32::INFINITY, |(_, text)| logit - text)))
     }
 }
 
@@ -155,7 +159,7 @@ impl<'a> Decoder<'a> {
         sink: &'a mut dyn FnMut(&str),
     ) -> Result<Self> {
         let calls = job.calling.as_ref().map(|calling| grammars.calls(&calling.tools, calling.max_calls));
-        Ok(Self {
+        let mut decoder = Self {
             job,
             vocab: &prompter.vocab,
             syntax: prompter.syntax,
@@ -169,7 +173,22 @@ impl<'a> Decoder<'a> {
             leaning: None,
             max_length: job.prompt.tokens.len().saturating_add(job.max_tokens).min(context_tokens),
             finished: false,
-        })
+        };
+        decoder.open_call()?;
+        Ok(decoder)
+    }
+
+    /// Starts a call that must be made and can start only one way. A call without choices then takes no pass.
+    fn open_call(&mut self) -> Result<()> {
+        let is_certain = |calling: &Calling| matches!(calling.gate, Gate::Open) && !calling.weighs_text;
+        let Some(calls) = self.calls.as_mut().filter(|_| self.job.calling.as_ref().is_some_and(is_certain))
+        else {
+            return Ok(());
+        };
+        match calls.compute_mask()?.iter().take(2).collect::<Vec<_>>()[..] {
+            [only] => self.push_call(only),
+            _ => Ok(()),
+        }
     }
 
     pub fn sequence(&self) -> &[Token] {
@@ -181,25 +200,28 @@ impl<'a> Decoder<'a> {
     }
 
     /// Takes the model's choice of the next token, and any that the grammar then forces.
-    pub fn step(&mut self, logits: &[f32], state: impl FnOnce() -> Vec<f32>) -> Result<()> {
+    pub fn step(&mut self, logits: &Logits, state: impl FnOnce() -> Vec<f32>) -> Result<()> {
         match (&mut self.written, &mut self.calls) {
             (Some(written), Some(calls)) => {
-                let (token, _) =
-                    best(logits, &calls.compute_mask_or_eos()?).context("no token can continue the call")?;
+                let allowed = calls.compute_mask_or_eos()?;
+                let (token, _) = logits.best(&allowed).context("no token can continue the call")?;
                 let bytes = written.bytes.len()..written.bytes.len() + self.vocab.piece(token).len();
-                written.choices.push((bytes, log_probability(logits, token)));
+                written.choices.push((bytes, logits.log_probability(token, Some(&allowed))));
                 self.push_call(token)
             }
             _ => self.step_in_text(logits, state),
         }
     }
 
-    fn step_in_text(&mut self, logits: &[f32], state: impl FnOnce() -> Vec<f32>) -> Result<()> {
+    fn step_in_text(&mut self, logits: &Logits, state: impl FnOnce() -> Vec<f32>) -> Result<()> {
         let formatted = self.format.as_mut().map(Matcher::compute_mask_or_eos).transpose()?;
         let text = formatted.as_ref().unwrap_or(self.text_tokens);
         let at_start = self.stream.is_blank();
         let mut openings = Openings::new(self.calls.as_mut(), text)?;
-        if let (Some(calling), Some((token, margin))) = (&self.job.calling, openings.margin(logits)) {
+        if let Some(calling) = &self.job.calling
+            && let Some((token, margin)) =
+                openings.margin(logits, calling.weighs_text || matches!(calling.gate, Gate::Model))
+        {
             let leaning = self.leaning.get_or_insert_with(|| Leaning { margin, state: state() });
             // After some text, only a special token is unmistakably a call.
             let may_call = at_start || (self.vocab.is_special(token) && formatted.is_none());

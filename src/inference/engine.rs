@@ -15,7 +15,6 @@ use super::decode::{Decoder, Job, Leaning, Openings, Output, text_tokens};
 use super::grammar::{Callable, Grammars};
 use super::prefix_cache::{PrefixCache, Prefixes};
 use super::prefix_disk::PrefixDisk;
-use super::sampling::log_probability;
 use super::speed::{self, BATCHES};
 use super::{Device, Error, Prompt, Prompter, Run, Token, device};
 use crate::digest::Digest;
@@ -194,24 +193,29 @@ impl Engine {
         Ok(())
     }
 
-    /// How the model leans on `prompt`, which offers `tool`, and the log-probability that it gives the
-    /// first of the tokens at `words`. A job on the same prompt in this request goes on from here.
+    /// How the model leans on `prompt`, and the log-probability that it gives the first of the tokens at
+    /// `words`. The margin is that for a call of `tool`, if given. A job on the same prompt in this request
+    /// goes on from here.
     pub fn appraise(
         &mut self,
         prompt: &Prompt,
-        tool: Callable,
+        tool: Option<Callable>,
         words: Range<usize>,
         run: &mut Run,
     ) -> Result<(Leaning, f32), Error> {
         let started = Instant::now();
-        let openings = Openings::new(Some(&mut self.grammars.calls(&[tool], 1)?), &self.text_tokens)?;
         let (context, cache) = self.lanes[Lane::Short as usize].load(prompt, run)?;
         let likelihood = read_words(context, &prompt.tokens, words, run)?;
         if context.logits_after(&prompt.tokens).is_none() {
             context.evaluate(&prompt.tokens, &[], run)?;
         }
-        let margin = context.logits_after(&prompt.tokens).and_then(|logits| openings.margin(logits));
-        let (_, margin) = margin.context("the model gave no usable logits")?;
+        let mut margin = f32::INFINITY;
+        if let Some(tool) = tool {
+            let openings = Openings::new(Some(&mut self.grammars.calls(&[tool], 1)?), &self.text_tokens)?;
+            let weighed =
+                context.logits_after(&prompt.tokens).and_then(|logits| openings.margin(&logits, true));
+            (_, margin) = weighed.context("the model gave no usable logits")?;
+        }
         let leaning = Leaning { margin, state: context.state_after(&prompt.tokens) };
         cache.store(context, prompt, run, true);
         run.usage.prefill += started.elapsed();
@@ -235,7 +239,7 @@ impl Engine {
         let mut prefill = None;
         while !decoder.is_done() {
             if let Some(logits) = context.logits_after(decoder.sequence()) {
-                decoder.step(logits, || context.state_after(&job.prompt.tokens))?;
+                decoder.step(&logits, || context.state_after(&job.prompt.tokens))?;
                 continue;
             }
             let guesses = if guessing { decoder.guesses() } else { Vec::new() };
@@ -271,7 +275,7 @@ fn read_words(
     let guess = |at: usize| Guess { token: prompt[at], open: at + 1 < scored.end || at + 1 == prompt.len() };
     let rest: Vec<_> = (scored.start..end).map(guess).collect();
     context.evaluate(&prompt[..scored.start], &rest, run)?;
-    let score = |at: usize| Some(log_probability(context.logits_after(&prompt[..at])?, prompt[at]));
+    let score = |at: usize| Some(context.logits_after(&prompt[..at])?.log_probability(prompt[at], None));
     Ok(scored.map(score).sum::<Option<f32>>().context("the model gave no logits for the request")?)
 }
 

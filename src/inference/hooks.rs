@@ -1,14 +1,17 @@
-//! The callbacks that llama.cpp makes during a pass: one stops it, one reads the last layer's output.
+//! The callbacks that llama.cpp makes during a pass: one stops it, one watches its graph.
 
 use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use llama_cpp_sys_2 as sys;
 
 use super::Cancel;
+use super::projection::Weights;
 
 /// What llama.cpp's graphs call the input of the projection onto the vocabulary.
 const LAST_LAYER: &CStr = c"result_norm";
+const EMBEDDINGS: &CStr = c"token_embd.weight";
 
 #[derive(Default)]
 pub struct Hooks(Mutex<Pass>);
@@ -19,6 +22,10 @@ struct Pass {
     /// One row for each position whose logits are wanted.
     states: Vec<f32>,
     width: usize,
+    /// End the pass at the last layer, without logits.
+    headless: bool,
+    projection: Option<Weights>,
+    embeddings: Option<Weights>,
 }
 
 impl Hooks {
@@ -29,13 +36,19 @@ impl Hooks {
         params.abort_callback = Some(is_cancelled);
         params.abort_callback_data = data;
         // Asking for embeddings instead would compute logits at every position.
-        params.cb_eval = Some(read_state);
+        params.cb_eval = Some(watch);
         params.cb_eval_user_data = data;
         hooks
     }
 
-    pub fn begin_pass(&self, cancel: &Cancel) {
-        *self.pass() = Pass { cancel: cancel.clone(), ..Pass::default() };
+    pub fn begin_pass(&self, cancel: &Cancel, headless: bool) {
+        *self.pass() = Pass { cancel: cancel.clone(), headless, ..Pass::default() };
+    }
+
+    /// The projection onto the vocabulary and the embeddings, as far as the last pass used them.
+    pub fn weights(&self) -> (Option<Weights>, Option<Weights>) {
+        let pass = self.pass();
+        (pass.projection, pass.embeddings)
     }
 
     /// Row `output` of the last pass, or nothing unless it gave exactly `outputs` rows.
@@ -55,23 +68,41 @@ unsafe extern "C" fn is_cancelled(data: *mut c_void) -> bool {
 }
 
 /// Called with `ask` for every node, and again once a wanted node is computed; `true` then means go on.
-unsafe extern "C" fn read_state(node: *mut sys::ggml_tensor, ask: bool, data: *mut c_void) -> bool {
-    // SAFETY: `node` is a live tensor, whose name is a C string.
-    let wanted = unsafe { CStr::from_ptr(sys::ggml_get_name(node)) == LAST_LAYER };
-    if ask || !wanted {
-        return wanted || !ask;
+unsafe extern "C" fn watch(node: *mut sys::ggml_tensor, ask: bool, data: *mut c_void) -> bool {
+    // SAFETY: `data` is as above, and `node` is a live tensor.
+    let (mut pass, node) = unsafe { ((*data.cast::<Hooks>()).pass(), &*node) };
+    if ask {
+        let [weights, input, ..] = node.src;
+        // SAFETY: a node's sources are null or live.
+        let named = |tensor: *mut sys::ggml_tensor, name| {
+            unsafe { tensor.as_ref() }.is_some_and(|t| is_named(t, name))
+        };
+        match node.op {
+            sys::GGML_OP_MUL_MAT if named(input, LAST_LAYER) => {
+                pass.projection = NonNull::new(weights).map(Weights)
+            }
+            sys::GGML_OP_GET_ROWS if named(weights, EMBEDDINGS) => {
+                pass.embeddings = NonNull::new(weights).map(Weights)
+            }
+            _ => {}
+        }
+        return is_named(node, LAST_LAYER);
     }
-    // SAFETY: `data` is as above. The tensor has been computed, and is read only if it is contiguous
-    // `f32`, into a buffer of its own size.
+    // SAFETY: the tensor has been computed, and is read only if it is contiguous `f32`, into a buffer of its
+    // own size.
     unsafe {
         let count = sys::ggml_nelements(node) as usize;
-        if (*node).type_ == sys::GGML_TYPE_F32 && sys::ggml_is_contiguous(node) && count > 0 {
+        if node.type_ == sys::GGML_TYPE_F32 && sys::ggml_is_contiguous(node) && count > 0 {
             let mut states = vec![0f32; count];
             sys::ggml_backend_tensor_get(node, states.as_mut_ptr().cast(), 0, size_of_val(&states[..]));
-            let mut pass = (*data.cast::<Hooks>()).pass();
-            pass.width = (*node).ne[0] as usize;
+            pass.width = node.ne[0] as usize;
             pass.states.append(&mut states);
         }
     }
-    true
+    !pass.headless
+}
+
+fn is_named(tensor: &sys::ggml_tensor, name: &CStr) -> bool {
+    // SAFETY: a tensor's name is a C string.
+    unsafe { CStr::from_ptr(tensor.name.as_ptr()) == name }
 }

@@ -10,10 +10,12 @@ mod draft;
 mod engine;
 mod grammar;
 mod hooks;
+mod logits;
 #[cfg(test)]
 mod measurements;
 mod prefix_cache;
 mod prefix_disk;
+mod projection;
 mod prompt;
 mod sampling;
 mod speed;

@@ -24,6 +24,11 @@ const GENERIC_AFTER_TOOLS: &str = "To call a tool, reply with only this JSON, on
 /// Stands in for a name or a message where the template is probed. No real text is likely to start so.
 const PROBE: &str = "§probe";
 
+/// In Granite 4's template: the start and end of the instructions that follow the tools, and the text before
+/// which they work as well.
+const LATE_INSTRUCTIONS: [&str; 3] =
+    [r"\n\nFor each tool call,", "fulfill the request.", r"\n\nYou are provided with function signatures"];
+
 /// A tool as the model reads it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ShownTool {
@@ -65,6 +70,11 @@ impl Prompt {
     pub fn token_count(&self) -> usize {
         self.tokens.len()
     }
+
+    /// The tokens of its cached prefix that no other menu shares.
+    pub fn menu_tokens(&self) -> usize {
+        self.stable - self.shared
+    }
 }
 
 /// How much of a conversation's structure the template is given.
@@ -81,6 +91,8 @@ pub struct Prompter {
     pub(super) vocab: Arc<Vocab>,
     pub(super) syntax: &'static Syntax,
     template: Template,
+    /// For one tool, with the instructions in front of it. All tools' prefixes then share them.
+    single: Option<Template>,
     renders_system: bool,
     renders_calls: bool,
     digest: Digest,
@@ -101,11 +113,14 @@ impl Prompter {
     pub(super) fn new(model: Arc<LlamaModel>, source: &str) -> Result<Self> {
         let vocab = Arc::new(Vocab::new(model)?);
         let template = Template::new(source, &vocab.bos_text(), &vocab.eos_text())?;
+        let single = with_instructions_first(source)
+            .map(|source| Template::new(&source, &vocab.bos_text(), &vocab.eos_text()))
+            .transpose()?;
         let pieces = (0..vocab.size() as Token).map(|token| vocab.piece(token));
         let digest = Digest::of(pieces.chain([source.as_bytes()]));
         let syntax = Syntax::of_template(source);
         let mut prompter =
-            Self { vocab, syntax, template, renders_system: true, renders_calls: true, digest };
+            Self { vocab, syntax, template, single, renders_system: true, renders_calls: true, digest };
 
         let user = Message::new(Role::User, "Hello");
         let shows_probe = |prompter: &Self, messages: &[Message], tools: &[ShownTool]| {
@@ -158,8 +173,8 @@ impl Prompter {
     /// The tokens that `tool` adds to a list of tools.
     pub fn tool_tokens(&self, tool: &ShownTool) -> Result<usize> {
         let messages = [Message::new(Role::User, PROBE)];
-        let without = self.render(&messages, &[ShownTool::probe()])?;
-        let with = self.render(&messages, &[ShownTool::probe(), tool.clone()])?;
+        let tools = [ShownTool::probe(), ShownTool::probe(), tool.clone()];
+        let (without, with) = (self.render(&messages, &tools[..2])?, self.render(&messages, &tools)?);
         let start = with.floor_char_boundary(common_prefix(without.as_bytes(), with.as_bytes()));
         let end = with.ceil_char_boundary(start + with.len().saturating_sub(without.len()));
         Ok(self.vocab.tokenize(&with[start..end]).len())
@@ -174,7 +189,7 @@ impl Prompter {
             Ok(common_prefix(&tokens[..tokens.len().saturating_sub(1)], &other))
         };
         let stable = repeated(tools)?;
-        let shared = if tools.is_empty() { stable } else { repeated(&[ShownTool::probe()])?.min(stable) };
+        let shared = repeated(&vec![ShownTool::probe(); tools.len().min(2)])?.min(stable);
         Ok(Prompt { tokens, shared, stable, persistent: false })
     }
 
@@ -238,7 +253,7 @@ impl Prompter {
         } else if !system.is_empty() {
             prepend(&mut turns[0], &system);
         }
-        self.template.render(&turns, &tools)
+        self.single.as_ref().filter(|_| tools.len() == 1).unwrap_or(&self.template).render(&turns, &tools)
     }
 
     fn native_turns(&self, messages: &[Message]) -> Vec<Value> {
@@ -299,6 +314,13 @@ impl Prompter {
         let calls = self.syntax.write(&self.guarded_calls(message)).trim_start().to_owned();
         if text.is_empty() { calls } else { format!("{text}\n{calls}") }
     }
+}
+
+fn with_instructions_first(source: &str) -> Option<String> {
+    let [first, last, place] = LATE_INSTRUCTIONS;
+    let (start, place) = (source.find(first)?, source.find(place)?);
+    let end = start + source[start..].find(last)? + last.len();
+    Some([&source[..place], &source[start..end], source.get(place..start)?, &source[end..]].concat())
 }
 
 fn prepend(turn: &mut Value, text: &str) {

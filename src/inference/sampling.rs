@@ -7,6 +7,7 @@ use llama_cpp_2::token::data_array::LlamaTokenDataArray;
 use llguidance::toktrie::SimpleVob;
 
 use super::Token;
+use super::logits::Logits;
 
 /// Recent tokens that the penalties look at.
 const PENALTY_WINDOW: i32 = 64;
@@ -66,10 +67,11 @@ impl Sampler {
         }))
     }
 
-    pub fn choose(&mut self, logits: &[f32], allowed: &SimpleVob) -> Option<Token> {
+    pub fn choose(&mut self, logits: &Logits, allowed: &SimpleVob) -> Option<Token> {
         let Some(sampler) = &mut self.0 else {
-            return best(logits, allowed).map(|(token, _)| token);
+            return logits.best(allowed).map(|(token, _)| token);
         };
+        let logits = logits.all();
         let mut candidates = Vec::with_capacity(logits.len());
         allowed.iter_set_entries(|token| {
             candidates.extend(
@@ -83,23 +85,4 @@ impl Sampler {
         sampler.accept(token);
         Some(token.0 as Token)
     }
-}
-
-/// The likeliest allowed token, with its logit.
-pub fn best(logits: &[f32], allowed: &SimpleVob) -> Option<(Token, f32)> {
-    let (mut token, mut highest) = (None, f32::NEG_INFINITY);
-    allowed.iter_set_entries(|index| {
-        if let Some(&logit) = logits.get(index).filter(|&&logit| logit > highest) {
-            (token, highest) = (Some(index as Token), logit);
-        }
-    });
-    Some((token?, highest))
-}
-
-/// The natural logarithm of the probability of `token`.
-pub fn log_probability(logits: &[f32], token: Token) -> f32 {
-    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    // Most of a vocabulary lies too far below the top to matter, and `exp` is the whole cost.
-    let near = logits.iter().map(|logit| logit - highest).filter(|&below| below > -12.0);
-    logits[token as usize] - highest - near.map(f32::exp).sum::<f32>().ln()
 }

@@ -13,6 +13,7 @@ mod fusion;
 mod index;
 mod pieces;
 mod query;
+mod questions;
 mod rank;
 mod vectors;
 mod words;

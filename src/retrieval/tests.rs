@@ -227,3 +227,16 @@ fn a_reply_takes_its_goal_from_the_question() {
     ]);
     assert_eq!(names(&index, &converse(&index, messages).candidates)[0], "setTimer");
 }
+
+#[test]
+fn a_yes_or_no_question_goes_to_the_tool_that_reads() {
+    let index = index(json!([
+        {"name": "open_valve", "description": "Open a water valve."},
+        {"name": "valve_state", "description": "Returns the position of a water valve."},
+    ]));
+    let first = |request| names(&index, &ask(&index, request).candidates)[0];
+    assert_eq!(
+        ["Is the water valve open?", "Can you open the water valve?"].map(first),
+        ["valve_state", "open_valve"]
+    );
+}

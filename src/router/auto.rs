@@ -29,7 +29,10 @@ const WIDE: Reach = Reach { tools: 6, gap: 0.25 };
 const HOPELESS_FIT: f32 = -2.5;
 /// What the judge's log-odds, and the log-probability of the request's words, add to retrieval's score.
 const FIT_WEIGHT: f32 = 0.1;
-const LIKELIHOOD_WEIGHT: f32 = 0.04;
+const LIKELIHOOD_WEIGHT: f32 = 0.03;
+/// A leader with this fit is beaten only by a tool that is this like it, so the others get no ballot.
+const CLEAR_FIT: f32 = 0.5;
+const RIVAL_SIMILARITY: f32 = 0.5;
 /// A call that the model picked from a whole catalog stands if its tool has this score, or else this
 /// confidence. Both are low: retrieval alone would miss a paraphrase that the model has understood.
 const ON_TOPIC_SCORE: f32 = 0.4;
@@ -192,11 +195,16 @@ impl Turn<'_, '_> {
             }
             voters.retain(|voter| ballots.iter().all(|cast: &Ballot| cast.candidate.tool != voter.tool));
             for candidate in voters {
-                ballots.push(self.ballot(messages, candidate)?);
+                if ballots.first().is_none_or(|leader| self.may_beat(leader, candidate.tool)) {
+                    ballots.push(self.ballot(messages, candidate)?);
+                }
             }
             ballots.sort_by(|a, b| b.vote.total_cmp(&a.vote));
             let Ballot { candidate, leaning, vote } = &ballots[0];
-            let standing = Standing { score: candidate.score, lead: vote - ballots[1].vote };
+            let standing = match ballots.get(1) {
+                Some(next) => Standing { score: candidate.score, lead: vote - next.vote },
+                None => standing(candidates, 0),
+            };
             nearest = candidate.tool;
             if self.accepts(nearest, leaning, standing) {
                 self.note_confidence(leaning, standing);
@@ -208,6 +216,13 @@ impl Turn<'_, '_> {
             }
         }
         Ok(Outcome::Declined(nearest))
+    }
+
+    fn may_beat(&self, leader: &Ballot, tool: usize) -> bool {
+        !self.judge.is_calibrated()
+            || self.judge.fit(&leader.leaning) < CLEAR_FIT
+            || self.toolbox.always().contains(&tool)
+            || self.toolbox.index().similarity(leader.candidate.tool, tool) > RIVAL_SIMILARITY
     }
 
     /// The candidates within `reach`, and the always-offered tools as if they were only just close.

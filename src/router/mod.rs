@@ -110,7 +110,13 @@ impl Router {
         self.warm(Lane::Short, toolbox, &menu, messages, cancel)
     }
 
-    /// The same for the prefix of [`Strategy::Full`].
+    /// The tokens that [`Self::warm_tool`] adds to the cache.
+    pub fn warmed_tokens(&self, toolbox: &Toolbox, tool: usize) -> Result<usize, RouteError> {
+        let menu = self.planner.menu_with_always(toolbox, [tool], self.planner.default_budget())?;
+        Ok(self.planner.prompt(toolbox, &[Message::new(Role::User, "")], &menu)?.menu_tokens())
+    }
+
+    /// Caches the prefix of [`Strategy::Full`] in the same way.
     pub fn warm_full(
         &mut self,
         toolbox: &Toolbox,

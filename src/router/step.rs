@@ -64,7 +64,13 @@ impl Turn<'_, '_> {
         } else {
             0..0
         };
-        Ok(self.engine.appraise(&prompt, callable(self.toolbox.catalog(), tool), words, &mut self.run)?)
+        let tool = self.needs_margin().then(|| callable(self.toolbox.catalog(), tool));
+        Ok(self.engine.appraise(&prompt, tool, words, &mut self.run)?)
+    }
+
+    /// The model's own preference for a call counts where there is no judge, and after a result.
+    fn needs_margin(&self) -> bool {
+        !self.judge.is_calibrated() || self.answered().next().is_some()
     }
 
     /// Runs `step` and adds its text and calls to the answer. Returns how the model leant.
@@ -160,7 +166,7 @@ impl Turn<'_, '_> {
         let format = options.format.as_ref().map(catalog::grammar_schema).transpose().map_err(bad_format)?;
         // After a tool's result the reply is usually text, so no call is guessed.
         let request =
-            step.messages.last().filter(|last| last.role == Role::User).map(|last| last.content.as_str());
+            step.messages.last().filter(|last| last.role == Role::User).map(|_| recent_words(step.messages));
         let values = self.toolbox.values(step.messages);
         let index = self.toolbox.index();
         let is_verb = |stem: &str| index.is_verb(stem);
@@ -175,7 +181,8 @@ impl Turn<'_, '_> {
             tools: tools.collect(),
             max_calls: step.max_calls,
             gate,
-            request,
+            request: request.as_deref(),
+            weighs_text: self.needs_margin(),
         });
         let job = Job {
             prompt,
@@ -269,6 +276,12 @@ impl Turn<'_, '_> {
         let tool = self.catalog().find(&call.name, call.server.as_deref());
         self.answered().any(|(made, earlier)| Some(made) == tool && earlier.arguments == call.arguments)
     }
+}
+
+/// What the user said last, and before that: a follow-up takes its values from both.
+fn recent_words(messages: &[Message]) -> String {
+    let said = messages.iter().rev().filter(|message| message.role == Role::User).take(2);
+    said.map(|message| message.content.as_str()).collect::<Vec<_>>().join(". ")
 }
 
 fn callable(catalog: &Catalog, tool: usize) -> Callable<'_> {

@@ -149,7 +149,7 @@ fn warming_and_appraising_first_give_the_cold_answer() {
             (rig.prompt(system, KITCHEN), [Message::new(Role::System, system), user(KITCHEN)]);
         let words = rig.engine.prompter().request_span(&prompt, &messages, &rig.tools).unwrap();
         let tool = Callable { name: &rig.tools[0].name, schema: &rig.tools[0].parameters };
-        let (leaning, likelihood) = rig.engine.appraise(&prompt, tool, words, run).unwrap();
+        let (leaning, likelihood) = rig.engine.appraise(&prompt, Some(tool), words, run).unwrap();
         (leaning.margin, likelihood)
     };
     for name in TINY {

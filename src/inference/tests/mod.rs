@@ -7,6 +7,7 @@ mod calls;
 mod decoding;
 mod guard;
 mod history;
+mod logits;
 mod rig;
 mod templates;
 

@@ -18,7 +18,7 @@ pub struct Rig {
     pub max_tokens: usize,
     pub guessing: bool,
     llm: Llm,
-    settings: EngineSettings,
+    pub settings: EngineSettings,
     _folder: TempDir,
 }
 
@@ -71,7 +71,7 @@ impl Rig {
         let tools =
             self.tools.iter().map(|tool| Callable { name: &tool.name, schema: &tool.parameters }).collect();
         let request = self.guessing.then_some(request);
-        let calling = Some(Calling { tools, max_calls: 1, gate: Gate::Open, request });
+        let calling = Some(Calling { tools, max_calls: 1, gate: Gate::Open, request, weighs_text: true });
         let sampling = &Sampling::default();
         let job = Job { prompt, calling, format: None, sampling, stop: &[], max_tokens: self.max_tokens };
         let output = self.engine.generate(Lane::Short, &job, &mut run, &mut |_| {});

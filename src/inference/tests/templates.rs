@@ -49,6 +49,18 @@ fn each_family_gets_its_own_syntax() {
 }
 
 #[test]
+fn granite_s_instructions_come_before_a_single_tool() {
+    let prompter = &FAMILIES.iter().find(|family| family.name == "granite").unwrap().prompter;
+    let (messages, tools) =
+        ([user("Hello")], [tool("a", "Does a.", json!({})), tool("b", "Does b.", json!({}))]);
+    let [one, two] = [&tools[..1], &tools].map(|tools| prompter.render(&messages, tools).unwrap());
+    let instructs_first =
+        |text: &str| text.find("For each tool call").unwrap() < text.find("Does a.").unwrap();
+    assert_eq!((instructs_first(&one), instructs_first(&two)), (true, false));
+    assert_eq!(one.len() + 1 + super::super::template::python_json(&tools[1].to_json()).len(), two.len());
+}
+
+#[test]
 fn prompts_are_those_of_python() {
     for family in FAMILIES.iter() {
         for (index, case) in CASES.iter().enumerate() {

@@ -1,0 +1,31 @@
+//! Logits on demand, against those of llama.cpp's own pass.
+
+use llguidance::toktrie::SimpleVob;
+
+use super::super::context::Context;
+use super::super::{Run, Token};
+use super::rig::Rig;
+
+#[test]
+fn logits_on_demand_are_llama_cpp_s() {
+    for name in ["granite", "llama", "lfm2", "mamba"] {
+        let rig = Rig::new(name, |_| {});
+        let prompt = rig.prompt("", "Set the kitchen light to 40").tokens;
+        let context = || Context::new(rig.engine.prompter().vocab.model(), &rig.settings, 1024).unwrap();
+        let (mut ours, mut theirs) = (context(), context());
+        assert!(theirs.take_projection().is_some(), "{name}");
+        for end in prompt.len() - 12..prompt.len() {
+            let (before, next) = (&prompt[..end], prompt[end]);
+            ours.evaluate(before, &[], &mut Run::default()).unwrap();
+            theirs.evaluate(before, &[], &mut Run::default()).unwrap();
+            let [ours, theirs] = [&ours, &theirs].map(|context| context.logits_after(before).unwrap());
+            let mut allowed = SimpleVob::alloc(theirs.all().len());
+            (end % 97..allowed.len()).step_by(97).for_each(|token| allowed.allow_token(token as Token));
+            assert_eq!(ours.best(&allowed).unwrap().0, theirs.best(&allowed).unwrap().0, "{name}");
+            let excess = ours.log_probability(next, None) - theirs.log_probability(next, None);
+            // Random weights favour no token, so only a trained model keeps its mass in the common ones.
+            assert!(excess > -0.05 && (name != "granite" || excess < 1.0), "{name}: {excess}");
+            assert!(ours.all().iter().zip(theirs.all()).all(|(a, b)| (a - b).abs() < 0.05), "{name}");
+        }
+    }
+}
