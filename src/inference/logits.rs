@@ -61,8 +61,8 @@ impl<'a> Logits<'a> {
 
     /// The natural logarithm of the probability of `token`.
     ///
-    /// Unless every logit is at hand, it is taken against the tokens that hold nearly all of the probability:
-    /// the common ones, those seen so far, and `rivals`.
+    /// Unless every logit is at hand, it is taken against the common tokens, those seen so far, and
+    /// `rivals`. It is then too high where the model expects some other rare word.
     pub fn log_probability(&self, token: Token, rivals: Option<&SimpleVob>) -> f32 {
         let Some(source) = self.unprojected() else {
             return self.all()[token as usize] - log_sum_exp(self.all());

@@ -320,7 +320,8 @@ fn with_instructions_first(source: &str) -> Option<String> {
     let [first, last, place] = LATE_INSTRUCTIONS;
     let (start, place) = (source.find(first)?, source.find(place)?);
     let end = start + source[start..].find(last)? + last.len();
-    Some([&source[..place], &source[start..end], source.get(place..start)?, &source[end..]].concat())
+    // The space keeps the full stop a token of its own, so that the prompt has as many tokens as before.
+    Some([&source[..place], &source[start..end], " ", source.get(place..start)?, &source[end..]].concat())
 }
 
 fn prepend(turn: &mut Value, text: &str) {

@@ -9,7 +9,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::bm25::Bm25;
 use super::fusion::Scores;
 use super::pieces::Verbs;
-use super::questions::Readers;
 use super::vectors::{Matrix, Vector};
 use super::{Embedder, Persist, VectorCache, document};
 use crate::catalog::Catalog;
@@ -27,7 +26,6 @@ pub struct Index {
     embedder: Arc<Embedder>,
     bm25: Bm25,
     pub(super) verbs: Verbs,
-    pub(super) readers: Readers,
     /// A row for each tool, then one for each example.
     vectors: Matrix,
     /// The tool and position of each example.
@@ -49,8 +47,8 @@ impl Index {
             tools.flat_map(|(index, tool)| (0..tool.examples.len()).map(move |n| (index, n))).collect();
         let vectors = Matrix::zeros(catalog.len() + examples.len(), embedder.dimensions());
         let bm25 = Bm25::build(catalog.tools().iter().map(|tool| document::fields(tool)));
-        let (verbs, readers) = (Verbs::of(&catalog), Readers::of(&catalog));
-        let mut index = Self { catalog, embedder, bm25, verbs, readers, vectors, examples };
+        let verbs = Verbs::of(&catalog);
+        let mut index = Self { catalog, embedder, bm25, verbs, vectors, examples };
         let missing = index.read_cached(cache);
         index.embed(&missing, cache, persist, cancelled)?;
         if index.catalog.len() >= LARGE_CATALOG {

@@ -107,14 +107,14 @@ impl Index {
             let own = &by_piece[request.piece];
             let mut scores = ranker.in_context(own.fused(options.fusion), own);
             let text = standalone(&query.request[request.span]).to_owned();
-            self.readers.favour(&text, &mut scores);
+            self.favour_readers(&text, &mut scores);
             adjust(&text, &mut scores);
             clause_winners.push((winner(&scores).0, is_served));
             clauses.push(Clause { text, is_served, candidates: ranker.candidates(&scores, own) });
         }
         let mut scores = ranker.in_context(ranker.with_pieces(whole, by_piece), whole);
         if pieces.is_empty() {
-            self.readers.favour(&query.request, &mut scores);
+            self.favour_readers(&query.request, &mut scores);
         }
         adjust(&query.request, &mut scores);
         ranker.promote(&mut scores, &clause_winners);

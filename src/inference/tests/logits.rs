@@ -14,6 +14,7 @@ fn logits_on_demand_are_llama_cpp_s() {
         let context = || Context::new(rig.engine.prompter().vocab.model(), &rig.settings, 1024).unwrap();
         let (mut ours, mut theirs) = (context(), context());
         assert!(theirs.take_projection().is_some(), "{name}");
+        let mut excesses = Vec::new();
         for end in prompt.len() - 12..prompt.len() {
             let (before, next) = (&prompt[..end], prompt[end]);
             ours.evaluate(before, &[], &mut Run::default()).unwrap();
@@ -22,10 +23,11 @@ fn logits_on_demand_are_llama_cpp_s() {
             let mut allowed = SimpleVob::alloc(theirs.all().len());
             (end % 97..allowed.len()).step_by(97).for_each(|token| allowed.allow_token(token as Token));
             assert_eq!(ours.best(&allowed).unwrap().0, theirs.best(&allowed).unwrap().0, "{name}");
-            let excess = ours.log_probability(next, None) - theirs.log_probability(next, None);
-            // Random weights favour no token, so only a trained model keeps its mass in the common ones.
-            assert!(excess > -0.05 && (name != "granite" || excess < 1.0), "{name}: {excess}");
+            excesses.push(ours.log_probability(next, None) - theirs.log_probability(next, None));
             assert!(ours.all().iter().zip(theirs.all()).all(|(a, b)| (a - b).abs() < 0.05), "{name}");
         }
+        excesses.sort_by(f32::total_cmp);
+        // Random weights favour no token, so only a trained model keeps its mass in the common ones.
+        assert!(excesses[0] > -0.05 && (name != "granite" || excesses[6] < 0.2), "{name}: {excesses:?}");
     }
 }

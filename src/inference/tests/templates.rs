@@ -57,7 +57,8 @@ fn granite_s_instructions_come_before_a_single_tool() {
     let instructs_first =
         |text: &str| text.find("For each tool call").unwrap() < text.find("Does a.").unwrap();
     assert_eq!((instructs_first(&one), instructs_first(&two)), (true, false));
-    assert_eq!(one.len() + 1 + super::super::template::python_json(&tools[1].to_json()).len(), two.len());
+    let tokens = |text: &str| prompter.vocab.tokenize(text).len();
+    assert_eq!(tokens(&one) + prompter.tool_tokens(&tools[1]).unwrap(), tokens(&two));
 }
 
 #[test]
