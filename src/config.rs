@@ -258,7 +258,11 @@ impl Config {
 
     pub fn indexer(&self) -> Result<Indexer> {
         let policy = Policy::load(self.scopes.clone(), self.toolset.clone(), &self.examples, &self.values)?;
-        Indexer::load(&models::embedder(self.embedder.as_deref())?, policy)
+        Indexer::load(
+            &models::embedder(self.embedder.as_deref())?,
+            policy,
+            Thresholds::default().with(&self.min_confidence),
+        )
     }
 
     pub fn select_device(&self) -> Result<Device> {

@@ -27,9 +27,17 @@ use crate::config::{Config, Usage};
 use crate::mcp::{LiveToolbox, Pool, Source};
 use crate::router::Toolbox;
 
+const MANUAL: &str = "\
+Settings come from flags, then from SHORTLIST_* variables such as SHORTLIST_MODEL, then from
+~/.config/shortlist/config.toml. Models and caches are in ~/.cache, the log and corrections in ~/.local/state.
+
+Examples:
+  shortlist ask --tools tools.json \"lock the door\"
+  shortlist serve --mcp mcp.json";
+
 /// Routes a request to a valid tool call on a small local model.
 #[derive(Parser)]
-#[command(name = "shortlist", version, max_term_width = 110)]
+#[command(name = "shortlist", version, max_term_width = 110, after_long_help = MANUAL)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

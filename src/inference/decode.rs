@@ -32,6 +32,8 @@ pub struct Job<'a> {
     pub format: Option<&'a Value>,
     pub sampling: &'a Sampling,
     pub stop: &'a [String],
+    /// The text reports a result, so it may not end on the colon that announces it.
+    pub reports: bool,
     pub max_tokens: usize,
 }
 
@@ -241,6 +243,9 @@ impl<'a> Decoder<'a> {
         if !at_start || openings.text.is_zero() {
             openings.text = text.clone();
         }
+        if self.job.reports && formatted.is_none() && self.ends_on_colon() {
+            self.vocab.ends().iter().for_each(|&end| openings.text.disallow_token(end));
+        }
         let token = self.sampler.choose(logits, &openings.text).context("no token can continue the text")?;
         self.sequence.push(token);
         self.finished = self.vocab.ends().contains(&token) || self.stream.push(self.vocab.piece(token));
@@ -249,6 +254,11 @@ impl<'a> Decoder<'a> {
             self.finished = format.is_stopped();
         }
         Ok(())
+    }
+
+    fn ends_on_colon(&self) -> bool {
+        let mut pieces = self.sequence[self.job.prompt.tokens.len()..].iter().rev();
+        pieces.find_map(|&token| self.vocab.piece(token).trim_ascii().last()) == Some(&b':')
     }
 
     fn push_call(&mut self, token: Token) -> Result<()> {

@@ -16,6 +16,7 @@ use anyhow::Result;
 
 pub use self::corrections::{Correction, Corrections};
 pub use self::examples::{Examples, Lessons, Taught, side_file};
+pub use self::pattern::Pattern;
 pub use self::scope::Scopes;
 pub use self::values::{Binding, Grounding, ValueLists, Values};
 

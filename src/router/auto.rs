@@ -4,7 +4,7 @@
 //! prompt does all. Otherwise the model appraises the close candidates, and the best one answers.
 //! `docs/routing.md` gives the reasons and what else was tried.
 
-use super::judge::Standing;
+use super::judge::{Standing, least_chance};
 use super::step::Step;
 use super::turn::Turn;
 use super::{Menu, RouteError, Strategy, ToolChoice};
@@ -77,34 +77,22 @@ impl Turn<'_, '_> {
     /// `auto` for a catalog within the budget: the model picks, and is only kept from calling on small talk.
     pub(super) fn listed_whole(&mut self) -> Result<Strategy, RouteError> {
         let messages = self.messages.clone();
-        self.reply(self.step(&messages, self.planner.whole(self.toolbox)?))?;
-        if let Some(tool) = self.off_topic_call(&messages)? {
-            self.answer.calls.clear();
-            if self.answer.text.is_empty() {
-                self.decline(&messages, tool)?;
-            }
-        }
+        let screened = self.options.tool_choice == ToolChoice::Auto
+            && self.judge.is_calibrated()
+            && messages.last().is_some_and(|last| last.role == Role::User);
+        self.reply(Step { screened, ..self.step(&messages, self.planner.whole(self.toolbox)?) })?;
         self.withhold_doubtful_calls(&messages)?;
         Ok(Strategy::Full)
     }
 
-    /// The tool of the answer's only call, if it has nothing to do with the request.
-    fn off_topic_call(&mut self, messages: &[Message]) -> Result<Option<usize>, RouteError> {
-        let may_decline = self.options.tool_choice == ToolChoice::Auto
-            && self.judge.is_calibrated()
-            && messages.last().is_some_and(|last| last.role == Role::User);
-        let tool = match &self.answer.calls[..] {
-            [call] if may_decline => self.catalog().find(&call.name, call.server.as_deref()),
-            _ => None,
-        };
-        let Some(tool) = tool else { return Ok(None) };
+    pub(super) fn is_off_topic(&mut self, messages: &[Message], tool: usize) -> Result<bool, RouteError> {
         let standing = self.standing_of(tool)?;
         if standing.score >= ON_TOPIC_SCORE {
-            return Ok(None);
+            return Ok(false);
         }
         let (leaning, _) = self.appraise(messages, tool, false)?;
-        let confidence = self.judge.confidence(&leaning, standing);
-        Ok(confidence.is_some_and(|confidence| confidence < ON_TOPIC_CONFIDENCE).then_some(tool))
+        let least = least_chance(standing, ON_TOPIC_CONFIDENCE);
+        Ok(self.judge.confidence(&leaning, standing).is_some_and(|confidence| confidence < least))
     }
 
     fn standing_of(&mut self, tool: usize) -> Result<Standing, RouteError> {
@@ -134,15 +122,9 @@ impl Turn<'_, '_> {
             if let Some(tool) =
                 tool.filter(|tool| threshold(tool) > 0.0 && self.options.tool_choice == ToolChoice::Auto)
             {
-                let (threshold, standing) = (threshold(&tool), self.standing_of(tool)?);
+                let standing = self.standing_of(tool)?;
                 let (leaning, _) = self.appraise(messages, tool, false)?;
-                if self.judge.confidence(&leaning, standing).is_some_and(|confidence| confidence < threshold)
-                {
-                    self.answer
-                        .record
-                        .warnings
-                        .push(format!("a call of `{}` was below the confidence threshold", call.name));
-                    self.say(UNSURE);
+                if self.withholds(tool, &leaning, standing) {
                     continue;
                 }
                 self.note_confidence(&leaning, standing);
@@ -206,9 +188,13 @@ impl Turn<'_, '_> {
                 None => standing(candidates, 0),
             };
             nearest = candidate.tool;
-            if self.accepts(nearest, leaning, standing) {
-                self.note_confidence(leaning, standing);
-                self.reply_to_menu(self.alone(messages, nearest, Gate::Open)?)?;
+            if self.accepts(leaning, standing) {
+                if self.withholds(nearest, leaning, standing) {
+                    self.record_offer(messages, nearest)?;
+                } else {
+                    self.note_confidence(leaning, standing);
+                    self.reply_to_menu(self.alone(messages, nearest, Gate::Open)?)?;
+                }
                 return Ok(Outcome::Answered);
             }
             if self.judge.fit(leaning) < HOPELESS_FIT {
@@ -263,10 +249,14 @@ impl Turn<'_, '_> {
         let suits = |leaning: &Leaning| required || judge.accepts(leaning, standing, threshold);
         let leaning = self.reply_to_menu(self.alone(messages, tool, Gate::If(&suits))?)?;
         let Some(leaning) = leaning else { return Ok(None) };
-        if !suits(&leaning) {
+        if !self.accepts(&leaning, standing) {
             return Ok(Some(leaning));
         }
-        self.note_confidence(&leaning, standing);
+        if self.withholds(tool, &leaning, standing) {
+            self.record_offer(messages, tool)?;
+        } else {
+            self.note_confidence(&leaning, standing);
+        }
         Ok(None)
     }
 
@@ -298,7 +288,7 @@ impl Turn<'_, '_> {
     }
 
     /// Answers in text. Shown a tool that it may not call, a small model makes up the tool's result.
-    fn decline(&mut self, messages: &[Message], nearest: usize) -> Result<(), RouteError> {
+    pub(super) fn decline(&mut self, messages: &[Message], nearest: usize) -> Result<(), RouteError> {
         self.record_offer(messages, nearest)?;
         let mut messages = messages.to_vec();
         let after_system = messages.iter().take_while(|message| message.role == Role::System).count();
@@ -316,9 +306,23 @@ impl Turn<'_, '_> {
         Ok(Step { gate: Some(gate), ..self.step(messages, self.menu([tool])?) })
     }
 
-    fn accepts(&self, tool: usize, leaning: &Leaning, standing: Standing) -> bool {
+    fn accepts(&self, leaning: &Leaning, standing: Standing) -> bool {
+        self.options.tool_choice != ToolChoice::Auto || self.judge.accepts(leaning, standing, 0.0)
+    }
+
+    /// Whether the user's threshold stops this call. If so, the reply and the record say it.
+    fn withholds(&mut self, tool: usize, leaning: &Leaning, standing: Standing) -> bool {
         let threshold = self.options.min_confidence.of(self.catalog(), tool);
-        self.options.tool_choice != ToolChoice::Auto || self.judge.accepts(leaning, standing, threshold)
+        let is_low =
+            |confidence: &f32| *confidence < threshold && self.options.tool_choice == ToolChoice::Auto;
+        let Some(confidence) = self.judge.confidence(leaning, standing).filter(is_low) else { return false };
+        let name = self.catalog().label(tool);
+        let warning = format!(
+            "a call of `{name}` was below the confidence threshold: {confidence:.3} against {threshold}"
+        );
+        self.answer.record.warnings.push(warning);
+        self.say(UNSURE);
+        true
     }
 
     /// Of several calls, the record keeps the confidence of the most doubtful.

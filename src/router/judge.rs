@@ -14,6 +14,10 @@ const MARGIN_SCALE: f32 = 0.3;
 /// A call is made if it is at least this likely to be of the right tool. Declining also fails whenever
 /// some tool was wanted, so this lies below a half.
 const MIN_CHANCE: f32 = 0.3;
+/// Below this score a request has nothing in common with the tool, as with a greeting, and the model must be
+/// this sure. The regression alone weighs the score too lightly there.
+const UNRELATED_SCORE: f32 = 0.12;
+const UNRELATED_MIN_CHANCE: f32 = 0.75;
 /// Any larger lead over the next candidate says no more.
 const MAX_LEAD: f32 = 0.3;
 
@@ -83,7 +87,7 @@ impl Judge {
     /// Whether to call the tool. `threshold` is the user's, which can only make that rarer.
     pub fn accepts(&self, leaning: &Leaning, standing: Standing, threshold: f32) -> bool {
         match self.confidence(leaning, standing) {
-            Some(confidence) => confidence >= threshold.max(MIN_CHANCE),
+            Some(confidence) => confidence >= threshold.max(least_chance(standing, MIN_CHANCE)),
             None => leaning.margin >= 0.0,
         }
     }
@@ -91,6 +95,11 @@ impl Judge {
     fn probe(&self, leaning: &Leaning) -> Option<&Probe> {
         self.0.as_ref().filter(|probe| probe.weights.len() == leaning.state.len())
     }
+}
+
+/// The confidence that a call needs, where a related request would need `usual`.
+pub fn least_chance(standing: Standing, usual: f32) -> f32 {
+    if standing.score < UNRELATED_SCORE { UNRELATED_MIN_CHANCE } else { usual }
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ mod planner;
 mod request;
 mod search;
 mod shown;
+mod stated;
 mod step;
 mod threshold;
 mod toolbox;

@@ -6,7 +6,6 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::catalog::Catalog;
 use crate::chat::{Call, Message};
 use crate::inference::{self, Cancel, Sampling};
 use crate::measure::{Reading, Record};
@@ -56,13 +55,6 @@ pub enum ToolChoice {
 pub struct Thresholds {
     pub all: f32,
     pub by_tool: HashMap<String, f32>,
-}
-
-impl Thresholds {
-    pub(super) fn of(&self, catalog: &Catalog, tool: usize) -> f32 {
-        let named = |name: &str| self.by_tool.get(name).copied();
-        named(catalog.label(tool)).or(named(&catalog.tools()[tool].name)).unwrap_or(self.all)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

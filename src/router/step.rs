@@ -1,9 +1,11 @@
 //! One prompt of a request: render it, decode the reply, and admit only the calls that are sound.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use super::turn::Turn;
-use super::{Menu, Options, RouteError, Strategy, ToolChoice, unsaid};
+use super::{Menu, Options, RouteError, Strategy, ToolChoice, stated, unsaid};
 use crate::catalog::{self, Catalog};
 use crate::chat::{Call, Message, Role};
 use crate::inference::{Callable, Calling, Gate, Job, Lane, Leaning, Output, Prompt};
@@ -23,6 +25,8 @@ pub(super) struct Step<'a> {
     /// `None` allows only text.
     pub gate: Option<Gate<'a>>,
     pub max_calls: usize,
+    /// Decline a call that has nothing to do with the request.
+    pub screened: bool,
 }
 
 impl Step<'_> {
@@ -46,7 +50,7 @@ impl Turn<'_, '_> {
         };
         let only_call = matches!(&menu.entries[..], [entry] if takes_nothing(entry.tool));
         let max_calls = if self.options.parallel_calls && !only_call { MAX_CALLS } else { 1 };
-        Step { messages, menu, lane: Lane::Short, gate, max_calls }
+        Step { messages, menu, lane: Lane::Short, gate, max_calls, screened: false }
     }
 
     /// How the model leans with `tool` offered alone, and if asked, how likely that makes the request's words.
@@ -90,6 +94,15 @@ impl Turn<'_, '_> {
             self.note_considered(&step.menu);
         } else {
             self.record_menu(&step.menu, &prompt);
+        }
+        if let [(position, _)] = output.calls[..]
+            && step.screened
+            && self.is_off_topic(step.messages, step.menu.entries[position].tool)?
+        {
+            if output.text.is_empty() {
+                self.decline(step.messages, step.menu.entries[position].tool)?;
+            }
+            return Ok(output.leaning);
         }
         let mut repeated = false;
         for (position, arguments) in &output.calls {
@@ -173,10 +186,22 @@ impl Turn<'_, '_> {
         let grounding = Grounding::new(&values, &is_verb, step.messages);
         let bindings: Vec<_> =
             step.menu.entries.iter().map(|entry| grounding.bind(&catalog.tools()[entry.tool])).collect();
-        let tools = step.menu.entries.iter().zip(&bindings).map(|(entry, binding)| match binding {
-            Some(binding) => Callable { name: catalog.label(entry.tool), schema: &binding.schema },
-            None => callable(catalog, entry.tool),
+        let spoken =
+            step.messages.last().filter(|last| last.role == Role::User && options.strategy == Strategy::Auto);
+        let schemas = step.menu.entries.iter().zip(&bindings).map(|(entry, binding)| {
+            let schema =
+                binding.as_ref().map_or(callable(catalog, entry.tool).schema, |binding| &binding.schema);
+            spoken
+                .and_then(|last| stated::requiring(schema, &last.content))
+                .map_or(Cow::Borrowed(schema), Cow::Owned)
         });
+        let schemas: Vec<_> = schemas.collect();
+        let tools = step
+            .menu
+            .entries
+            .iter()
+            .zip(&schemas)
+            .map(|(entry, schema)| Callable { name: catalog.label(entry.tool), schema });
         let calling = step.gate.map(|gate| Calling {
             tools: tools.collect(),
             max_calls: step.max_calls,
@@ -190,6 +215,7 @@ impl Turn<'_, '_> {
             format: format.as_ref().map(|format| &format.schema),
             sampling: &options.sampling,
             stop: &options.stop,
+            reports: step.messages.last().is_some_and(|last| last.role == Role::Tool),
             max_tokens: options.max_tokens.saturating_sub(self.run.usage.completion_tokens),
         };
         let on_text = &mut self.on_text;

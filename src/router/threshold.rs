@@ -7,6 +7,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::Thresholds;
+use crate::catalog::{Catalog, Tool};
+use crate::policy::Pattern;
 
 /// Stands for every tool that has no threshold of its own.
 const ALL: &str = "*";
@@ -47,7 +49,32 @@ impl FromStr for Threshold {
     }
 }
 
+fn matches(pattern: &str, tool: &Tool) -> bool {
+    pattern.parse::<Pattern>().is_ok_and(|pattern| pattern.matches(tool))
+}
+
 impl Thresholds {
+    /// The threshold under the tool's own name, or else the highest of the patterns that match it.
+    pub(super) fn of(&self, catalog: &Catalog, tool: usize) -> f32 {
+        let named = |name: &str| self.by_tool.get(name).copied();
+        let (label, tool) = (catalog.label(tool), &catalog.tools()[tool]);
+        let matching = self.by_tool.iter().filter(|(pattern, _)| matches(pattern, tool));
+        let highest = || matching.map(|(_, &value)| value).reduce(f32::max);
+        named(label).or(named(&tool.name)).or_else(highest).unwrap_or(self.all)
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.by_tool.values().chain([&self.all]).any(|&threshold| threshold > 0.0)
+    }
+
+    pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
+        let names_a_tool = |name: &str| {
+            catalog.find(name, None).is_some() || catalog.tools().iter().any(|tool| matches(name, tool))
+        };
+        let idle = self.by_tool.keys().filter(|name| !names_a_tool(name));
+        idle.map(|name| format!("the threshold of `{name}` matches no tool of the catalog")).collect()
+    }
+
     /// These thresholds, with `changes` laid over them in order.
     pub fn with(mut self, changes: &[Threshold]) -> Self {
         for Threshold { tool, value } in changes {

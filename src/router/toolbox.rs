@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 
-use super::RouteError;
 use super::withheld::Withheld;
+use super::{RouteError, Thresholds};
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 use crate::digest::Digest;
@@ -95,13 +95,21 @@ pub struct Indexer {
     embedder: Arc<Embedder>,
     cache: VectorCache,
     policy: Policy,
+    /// Only to warn of those that name no tool.
+    thresholds: Thresholds,
     warned: Mutex<HashSet<String>>,
 }
 
 impl Indexer {
-    pub fn load(files: &EmbedderFiles, policy: Policy) -> Result<Self> {
+    pub fn load(files: &EmbedderFiles, policy: Policy, thresholds: Thresholds) -> Result<Self> {
         let embedder = Arc::new(Embedder::load(files)?);
-        Ok(Self { cache: VectorCache::open(&embedder), embedder, policy, warned: Mutex::default() })
+        Ok(Self {
+            cache: VectorCache::open(&embedder),
+            embedder,
+            policy,
+            thresholds,
+            warned: Mutex::default(),
+        })
     }
 
     pub fn embedder(&self) -> &Arc<Embedder> {
@@ -187,8 +195,12 @@ impl Indexer {
     /// Reports each part of the policy that names no tool, once.
     fn warn(&self, catalog: &Catalog) {
         let Policy { scopes, examples, values, .. } = &self.policy;
-        let warnings =
-            [scopes.warnings(catalog), examples.current().warnings(catalog), values.warnings(catalog)];
+        let warnings = [
+            scopes.warnings(catalog),
+            examples.current().warnings(catalog),
+            values.warnings(catalog),
+            self.thresholds.warnings(catalog),
+        ];
         let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
         for warning in warnings.concat().into_iter().filter(|warning| warned.insert(warning.clone())) {
             eprintln!("warning: {warning}");

@@ -6,8 +6,7 @@ use super::judge::Judge;
 use super::planner::most_tools;
 use super::step::Step;
 use super::{
-    Answer, Control, Menu, Options, Planner, Request, RouteError, Router, Strategy, Thresholds, ToolChoice,
-    Toolbox,
+    Answer, Control, Menu, Options, Planner, Request, RouteError, Router, Strategy, ToolChoice, Toolbox,
 };
 use crate::catalog::Catalog;
 use crate::chat::{Call, Message, Role};
@@ -68,8 +67,7 @@ impl<'a, 'c> Turn<'a, 'c> {
     }
 
     pub fn run(mut self, catalog_tokens: usize) -> Result<Answer, RouteError> {
-        let Thresholds { all, by_tool } = &self.options.min_confidence;
-        if !self.judge.is_calibrated() && by_tool.values().chain([all]).any(|&threshold| threshold > 0.0) {
+        if !self.judge.is_calibrated() && self.options.min_confidence.is_set() {
             return Err(RouteError::BadRequest(format!(
                 "confidence is not calibrated for {}, so no threshold can be set",
                 self.answer.record.model

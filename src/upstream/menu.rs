@@ -17,6 +17,11 @@ pub struct Plan {
 
 pub fn plan(planner: &Planner, toolbox: &Toolbox, request: &Request) -> Result<Plan, RouteError> {
     let (options, catalog) = (&request.options, toolbox.catalog());
+    if options.min_confidence.is_set() {
+        return Err(RouteError::BadRequest(
+            "an upstream server gives no confidence, so no threshold can be set".into(),
+        ));
+    }
     let (budget, catalog_tokens) =
         (options.budget.unwrap_or(DEFAULT_BUDGET_TOKENS), planner.catalog_tokens(toolbox)?);
     let fits = catalog_tokens <= budget && options.top_k.is_none_or(|k| catalog.len() <= k);

@@ -94,6 +94,37 @@ fn a_threshold_holds_under_every_strategy() {
 }
 
 #[test]
+fn a_threshold_takes_a_pattern_and_says_what_it_withheld() {
+    let flags = "ask --tools tools.json --budget 80 --json --min-confidence lock_*=1,set_timr=1";
+    let ran = Home::new().run(flags, "Lock the front door.");
+    let [answer] = ran.json(0);
+    assert_eq!(calls(&answer), json!([]));
+    assert!(answer["record"]["warnings"][0].as_str().unwrap().contains("`lock_door` was below"), "{answer}");
+    assert!(ran.stderr.contains("`set_timr` matches no tool"), "{}", ran.stderr);
+    let upstream = "ask --tools tools.json --min-confidence 0.5 --upstream http://127.0.0.1:9/v1 hello";
+    Home::new().run(upstream, "").assert_refused(1, "no threshold can be set");
+}
+
+#[test]
+fn a_stated_number_is_kept_and_one_out_of_range_is_asked_for() {
+    let home = Home::new();
+    let minutes = json!({"type": "integer", "minimum": 5, "maximum": 45});
+    let schema =
+        json!({"properties": {"dish": {"type": "string"}, "minutes": minutes}, "required": ["dish"]});
+    home.write(
+        "oven.json",
+        json!([{"name": "bake", "description": "Bake a dish.", "inputSchema": schema}]).to_string(),
+    );
+    let requests = "bake the pie for 20 minutes\nbake the pie for 90 minutes";
+    let [kept, asked] = home.run("ask --tools oven.json --json", requests).json(0);
+    assert_eq!(calls(&kept), json!([["bake", {"dish": "pie", "minutes": 20}]]));
+    assert_eq!(
+        (calls(&asked), &asked["text"]),
+        (json!([]), &json!("What should I use for minutes (5 to 45)?"))
+    );
+}
+
+#[test]
 fn the_vote_settles_what_retrieval_cannot() {
     let requests = "how much battery is left?\nSwitch the work light on.";
     let [battery, light] = Home::new().run(&format!("ask --tools {ROBOT} --json"), requests).json(0);

@@ -73,7 +73,15 @@ impl Rig {
         let request = self.guessing.then_some(request);
         let calling = Some(Calling { tools, max_calls: 1, gate: Gate::Open, request, weighs_text: true });
         let sampling = &Sampling::default();
-        let job = Job { prompt, calling, format: None, sampling, stop: &[], max_tokens: self.max_tokens };
+        let job = Job {
+            prompt,
+            calling,
+            format: None,
+            sampling,
+            stop: &[],
+            reports: false,
+            max_tokens: self.max_tokens,
+        };
         let output = self.engine.generate(Lane::Short, &job, &mut run, &mut |_| {});
         self.engine.end_request();
         Ok(Reply { output: output?, usage: run.usage })
