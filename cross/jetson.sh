@@ -22,6 +22,7 @@ setup_jetson() {
     setup_cmake_for_cuda
     # llama.cpp's own list is ten architectures long, and has no Jetson in it.
     export CMAKE_CUDA_ARCHITECTURES=$architecture CMAKE_CUDA_COMPILER=$cuda/bin/nvcc CUDA_LIBRARY_PATH=$cuda
+    export CUDAToolkit_ROOT=$cuda
     cargo_flags+=(--features cuda)
 }
 
