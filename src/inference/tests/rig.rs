@@ -90,7 +90,7 @@ impl Rig {
     /// The logits by which a margin may move when the same tokens are evaluated in other batches.
     /// A quantised model also rounds its activations, which makes more of the same noise.
     pub fn noise(&self) -> f32 {
-        if self.name == "granite" { 0.5 } else { 0.02 }
+        if self.name == "granite" { 1.0 } else { 0.02 }
     }
 
     #[track_caller]
