@@ -73,8 +73,8 @@ unsafe extern "C" fn watch(node: *mut sys::ggml_tensor, ask: bool, data: *mut c_
     let (mut pass, node) = unsafe { ((*data.cast::<Hooks>()).pass(), &*node) };
     if ask {
         let [weights, input, ..] = node.src;
-        // SAFETY: a node's sources are null or live.
         let named = |tensor: *mut sys::ggml_tensor, name| {
+            // SAFETY: a node's sources are null or live.
             unsafe { tensor.as_ref() }.is_some_and(|t| is_named(t, name))
         };
         match node.op {
