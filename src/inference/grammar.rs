@@ -149,7 +149,11 @@ fn terminals(parts: &[Result<Token, &str>]) -> String {
 /// Whitespace is fixed to the template's, so that punctuation and keys are forced.
 fn json_rule(schema: &Value) -> String {
     let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
-    schema["x-guidance"] = json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "coerce_one_of": true});
+    // Without `\u`, a model copies a letter such as "ö". With it, it guesses at the code point.
+    schema["x-guidance"] = json!({
+        "item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "coerce_one_of": true,
+        "json_allowed_escapes": r#"nrbtf"\"#,
+    });
     format!("%json {schema}")
 }
 

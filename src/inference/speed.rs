@@ -1,5 +1,6 @@
 //! Measures what a forward pass costs on this device.
 
+use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use super::context::{Context, Guess};
@@ -22,6 +23,7 @@ pub(super) fn pass_costs(context: &mut Context) -> Result<[Duration; BATCHES.len
             let rest = vec![Guess { token: tokens[0], open: false }; batch - 1];
             let started = Instant::now();
             context.evaluate(&tokens, &rest, &mut run)?;
+            black_box(context.logits_after(&tokens).map(|logits| logits.all().len()));
             times.push(started.elapsed());
         }
     }

@@ -267,8 +267,11 @@ impl Turn<'_, '_> {
         *strategy == Strategy::Auto && *tool_choice == ToolChoice::Auto && format.is_none()
     }
 
-    /// Adds a sentence of the router's own to the reply.
+    /// Adds a sentence of the router's own to the reply, once.
     pub fn say(&mut self, sentence: &str) {
+        if self.answer.text.contains(sentence) {
+            return;
+        }
         let sentence = format!("{}{sentence}", if self.answer.text.is_empty() { "" } else { " " });
         self.on_text.iter_mut().for_each(|sink| sink(&sentence));
         self.answer.text.push_str(&sentence);

@@ -125,6 +125,12 @@ fn a_stated_number_is_kept_and_one_out_of_range_is_asked_for() {
 }
 
 #[test]
+fn an_accented_name_arrives_whole() {
+    let [answer] = ask("", [json!("What is the weather in Malmö?")]);
+    assert_eq!(calls(&answer), json!([["get_weather", {"city": "Malmö"}]]));
+}
+
+#[test]
 fn the_vote_settles_what_retrieval_cannot() {
     let requests = "how much battery is left?\nSwitch the work light on.";
     let [battery, light] = Home::new().run(&format!("ask --tools {ROBOT} --json"), requests).json(0);
