@@ -1,0 +1,71 @@
+"""Causal attention for rows of different lengths, each over its own earlier parts.
+
+The backward pass is written out because autograd would also differentiate the earlier parts, which
+are constants, and rows whose gradient is zero.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+
+def attend(q: Tensor, own: Tensor, lengths: list[int], earlier: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Mixes values for queries of the shape (token, head, channel), already scaled.
+
+    The tokens' `own` keys and values, and each row's `earlier` ones, have the shape
+    (key or value, head, token, channel), with fewer heads than the queries.
+    """
+    return cast(Tensor, cast(Any, _Attention).apply(q, own, lengths, earlier))
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """Puts the heads that share a key together, as if they were more tokens."""
+    return x.transpose(0, 1).reshape(groups, -1, x.shape[2])
+
+
+def _ungrouped(x: Tensor, length: int) -> Tensor:
+    return x.view(-1, length, x.shape[2]).transpose(0, 1)
+
+
+def _joined(earlier: Sequence[Tensor], own: Tensor) -> Tensor:
+    return torch.cat([torch.cat(list(earlier), 2).float(), own], 2) if earlier else own
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, own: Tensor, lengths: list[int], earlier: Sequence[Sequence[Tensor]]
+    ) -> Tensor:
+        groups, mixed, ctx.rows = own.shape[1], [], []
+        future = torch.full((max(lengths), max(lengths)), -1e4, device=q.device).triu(1)
+        for queries, fresh, parts in zip(torch.split(q, lengths), torch.split(own, lengths, 2), earlier):
+            length, queries = len(queries), _grouped(queries, groups)
+            keys, values = _joined(parts, fresh)
+            scores = queries @ keys.mT
+            scores.view(q.shape[1], length, -1)[..., -length:].add_(future[:length, :length])
+            weights = scores.softmax(-1)
+            mixed.append(_ungrouped(weights @ values, length))
+            if any(ctx.needs_input_grad):
+                ctx.rows.append((queries, fresh, parts, weights))
+        return torch.cat(mixed)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        of_q, of_own = [], []
+        lengths = [fresh.shape[2] for _, fresh, _, _ in ctx.rows]
+        for gradient, (queries, fresh, parts, weights) in zip(torch.split(gradients[0], lengths), ctx.rows):
+            if not gradient.sum():
+                of_q.append(gradient)
+                of_own.append(torch.zeros_like(fresh))
+                continue
+            length, of_mixed = len(gradient), _grouped(gradient, len(queries))
+            keys, values = _joined(parts, fresh)
+            of_weights = of_mixed @ values.mT
+            of_scores = of_weights.sub_((of_weights * weights).sum(-1, keepdim=True)).mul_(weights)
+            of_q.append(_ungrouped(of_scores @ keys, length))
+            of_keys, of_values = of_scores[..., -length:].mT @ queries, weights[..., -length:].mT @ of_mixed
+            of_own.append(torch.stack([of_keys, of_values]))
+        ctx.rows = None
+        return torch.cat(of_q), torch.cat(of_own, 2), None, None

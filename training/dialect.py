@@ -1,0 +1,166 @@
+"""The router's prompt format. It is part of the adapter: change one and the other must change.
+
+    opening | one tool's block | context: system prompt, earlier turns | live part | reply
+
+As a command, this reads JSON lines of {"messages": [...], "tool": {...}} and prints the token ids
+of the four parts, so that a test can compare the product's ids with them.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from .chat import Call, Tool, Turn, dumped, from_messages
+
+# Every block ends just before this position, where the context starts.
+TOOLS_END = 2048
+# Where the live part sees the opening end. A block or a context is computed right after the opening.
+OPENING_END = TOOLS_END - 256
+# The text of Granite's template, with the instructions moved in front of the tool.
+INSTRUCTIONS = (
+    "You are a helpful assistant with access to the following tools. "
+    "You may call one or more tools to assist with the user query.\n\n"
+    "For each tool call, return a json object with function name and arguments within "
+    "<tool_call></tool_call> XML tags:\n"
+    '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>. '
+    "If a tool does not exist in the provided list of tools, "
+    "notify the user that you do not have the ability to fulfill the request. \n\n"
+    "You are provided with function signatures within <tools></tools> XML tags:\n<tools>"
+)
+# As in the product, a longer run of spaces, or of anything else, is tokenized in pieces.
+MAX_RUN_CHARS = 512
+
+
+class Dialect:
+    def __init__(self, tokenizer: Path) -> None:
+        self.tokenizer = Tokenizer.from_file(str(tokenizer))
+        self.end = self._control("<|end_of_text|>")
+        self.role, self.role_end = self._control("<|start_of_role|>"), self._control("<|end_of_role|>")
+        self.call, self.call_end = self._control("<tool_call>"), self._control("</tool_call>")
+        self.result, self.result_end = self._control("<tool_response>"), self._control("</tool_response>")
+        self.tools_end = self._control("</tools>")
+        [self.newline] = self._markup("\n")
+        spellings = (re.escape(token.content) for token in self.tokenizer.get_added_tokens_decoder().values())
+        self._spelling = re.compile(f"(?={'|'.join(spellings)})")
+
+    def _control(self, spelling: str) -> int:
+        token = self.tokenizer.token_to_id(spelling)
+        if token is None:
+            raise ValueError(f"the tokenizer has no {spelling} token; give Granite 4.0's tokenizer.json")
+        return int(token)
+
+    def _markup(self, text: str) -> list[int]:
+        """The format's own text, where the spelling of a control token means that token."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def text(self, text: str) -> list[int]:
+        """Anyone else's text. A seam after the first character of each control token keeps it plain."""
+        seams = {found.start() + 1 for found in self._spelling.finditer(text)}
+        for run in re.finditer(r"\s+|\S+", text):
+            seams.update(range(run.start() + MAX_RUN_CHARS - 1, run.end(), MAX_RUN_CHARS))
+        cuts = [0, *sorted(seams), len(text)]
+        return [token for start, end in itertools.pairwise(cuts) for token in self._markup(text[start:end])]
+
+    def _header(self, role: str) -> list[int]:
+        return [self.role, *self._markup(role), self.role_end]
+
+    def _message(self, role: str, tokens: list[int]) -> list[int]:
+        return [*self._header(role), *tokens, self.end, self.newline]
+
+    def opening(self) -> list[int]:
+        return self._header("system") + self._markup(INSTRUCTIONS)
+
+    def block(self, tool: Tool) -> list[int]:
+        """One tool. It sees only the opening."""
+        function = {
+            "name": tool["name"],
+            "description": tool.get("description") or "",
+            "parameters": tool["inputSchema"],
+        }
+        entry = dumped({"type": "function", "function": function})
+        return [*self.text(f"\n{entry}\n"), self.tools_end, self.end, self.newline]
+
+    def system(self, text: str) -> list[int]:
+        """The start of the context."""
+        return self._message("system", self.text(text)) if text else []
+
+    def history(self, turns: Sequence[Turn]) -> list[int]:
+        """The rest of the context: the turns before the last request, as Granite's template has them."""
+        earlier = (turn for turn in turns[: _last_request(turns)] if turn.kind != "calls" or turn.calls)
+        tokens: list[int] = []
+        for kind, group in itertools.groupby(earlier, lambda turn: turn.kind):
+            body: list[int] = []
+            if kind == "calls":
+                for call in (call for turn in group for call in turn.calls):
+                    entry = dumped({"name": call.name, "arguments": call.arguments})
+                    body += [self.newline, self.call, *self.text(f"\n{entry}\n"), self.call_end]
+                tokens += self._message("assistant", body[1:])
+            elif kind == "result":
+                for turn in group:
+                    body += [self.newline, self.result, *self.text(f"\n{turn.text}\n"), self.result_end]
+                tokens += self._message("user", body)
+            else:
+                for turn in group:
+                    tokens += self._message("user" if kind == "user" else "assistant", self.text(turn.text))
+        return tokens + self._header("user")
+
+    def live(self, turns: Sequence[Turn]) -> list[int]:
+        """The last request and what has happened since. Only this part sees a block and the adapter.
+
+        After it, the logit of `call` less that of `end` is the log-odds that the block's tool is next.
+        """
+        request, *since = turns[_last_request(turns) :]
+        tokens = [*self.text(request.text), self.end, self.newline, *self._header("assistant")]
+        for turn in since:
+            if turn.kind == "calls":
+                for call in turn.calls:
+                    entry = f"{call.name} {dumped(call.arguments)}"
+                    tokens += [self.call, *self.text(entry), self.call_end, self.newline]
+            elif turn.kind == "result":
+                tokens += [self.result, *self.text(turn.text), self.result_end]
+            else:
+                tokens += [*self.text(turn.text), self.newline]
+        return tokens
+
+    def reply(self, call: Call, more: bool) -> tuple[list[int], list[int]]:
+        """The tokens that are forced, and those that the model writes. The last says if a call follows."""
+        written = [*self.text(f" {dumped(call.arguments)}"), self.call_end]
+        return [self.call, *self.text(call.name)], [*written, self.newline if more else self.end]
+
+
+def _last_request(turns: Sequence[Turn]) -> int:
+    requests = [at for at, turn in enumerate(turns) if turn.kind == "user"]
+    if not requests:
+        raise ValueError("the conversation has no message from the user")
+    return requests[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tokenizer", type=Path, help="Granite's tokenizer.json")
+    dialect = Dialect(parser.parse_args().tokenizer)
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if not line.strip():
+            continue
+        try:
+            request = json.loads(line)
+            system, turns = from_messages(request["messages"])
+            parts = {
+                "opening": dialect.opening(),
+                "block": dialect.block(request["tool"]),
+                "context": dialect.system(system) + dialect.history(turns),
+                "live": dialect.live(turns),
+            }
+        except (KeyError, TypeError, ValueError) as error:
+            sys.exit(f"line {number}: {error!r}")
+        print(json.dumps(parts), flush=True)
+
+
+if __name__ == "__main__":
+    main()
