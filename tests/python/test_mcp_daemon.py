@@ -95,7 +95,7 @@ def test_the_key_and_the_origin_and_host_checks_hold(setup):
     assert http(url, PING, **BEARER, Origin="http://elsewhere.test")[0] == 403
     assert http(url, PING, **BEARER, Host="elsewhere.test")[0] == 403
     assert http(url, PING, **BEARER, Host="192.0.2.7:8080")[0] == 200
-    assert 400 <= http(url, [PING], **BEARER)[0] < 500
+    assert http(url, [PING], **BEARER)[0] == 415
 
 
 def test_headers_reach_a_server_over_http(setup, tmp_path):
@@ -166,6 +166,7 @@ def test_a_failure_after_a_call_is_logged_and_not_retried_by_the_client(setup):
     eventually(lambda: "after calling" in shortlist("log", "--log", served.folder / "log.sqlite").stdout)
     stats = http(f"{served.url}/v1/stats", **BEARER)[1]
     assert [server["state"] for server in json.loads(stats)["mcp"]] == ["down", "ready"]
+    assert json.loads(model.requests[-1]["messages"][-1]["content"])["API_TOKEN"] == "[hidden]"
     assert "s3cret-value" not in stats + json.dumps(model.requests) + served.log.read_text()
 
 

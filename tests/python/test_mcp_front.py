@@ -90,8 +90,14 @@ def test_mistakes_are_results_that_name_the_cause(host):
     assert '`server` must be one of ["files"]' in host.error("time", "read_text_file", path="a")
     assert "comes from a catalog file" in host.error(None, "get_battery_status")
     assert host.find("battery status")["tools"][0]["callable"] is False
-    for arguments in [{}, {"query": " "}, {"query": "a", "k": 0}, {"query": "a", "budget": 1}]:
-        assert host.use("find_tools", arguments).is_error
+    for arguments, cause in [
+        ({}, "missing field `query`"),
+        ({"query": " "}, "`query` is empty"),
+        ({"query": "a", "k": 0}, "nonzero"),
+        ({"query": "a", "budget": 1}, "raise the budget"),
+    ]:
+        result = host.use("find_tools", arguments)
+        assert result.is_error and cause in result.content[0].text
     with pytest.raises(MCPError, match="find_tools"):
         host.use("read_text_file", {})
 

@@ -65,12 +65,9 @@ def test_the_loop_is_a_call_then_its_result_then_an_answer(chat):
 def test_home_assistant_can_probe_the_server(client, chat):
     assert [model.id for model in client.models.list()] == [chat(PARIS, max_tokens=1).shortlist["model"]]
     probe = {"tools": [LOCK], "max_tokens": 3}
-    assert chat([user("What is the capital of France?")], **probe).usage.completion_tokens <= 3
-    assert (
-        list(chat([user("What is the capital of France?")], stream=True, **probe))[-1]
-        .choices[0]
-        .finish_reason
-    )
+    france = [user("What is the capital of France?")]
+    assert chat(france, **probe).usage.completion_tokens == 3
+    assert list(chat(france, stream=True, **probe))[-1].choices[0].finish_reason == "length"
 
 
 def test_home_assistant_can_read_a_streamed_call(chat):
@@ -161,11 +158,16 @@ def test_menus_share_one_cached_copy_of_the_system_prompt(chat):
 def test_a_follow_up_keeps_its_tool_in_a_bounded_menu(chat):
     short = {"tools": TOOLS, "extra_body": {"shortlist": {"strategy": "menu", "top_k": 2}}}
     history = [
-        *PARIS,
-        *answered("get_weather", {"city": "Paris"}, "17"),
-        {"role": "assistant", "content": "17."},
+        user("Lock the door."),
+        *answered("lock_door", {}, "locked"),
+        {"role": "assistant", "content": "Done."},
     ]
-    assert "get_weather" in chat([*history, user("And Rome?")], max_tokens=1, **short).shortlist["menu"]
+    follow_up = user("And again in five minutes, if it rains?")
+    alone, followed = (
+        chat(messages, max_tokens=1, **short).shortlist["menu"] for messages in ([follow_up], [*history, follow_up])
+    )
+    assert sorted(alone) == ["get_weather", "set_timer"]
+    assert "lock_door" in followed and len(followed) == 2
     assert len(chat([user("zzz qqq")], max_tokens=1, **short).shortlist["menu"]) == 2
 
 

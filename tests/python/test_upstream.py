@@ -17,7 +17,6 @@ from mcp_support import (
     ROBOT,
     ROOT,
     ScriptedModel,
-    ask,
     calls,
     chunk,
     daemon,
@@ -55,8 +54,7 @@ def is_healthy(url):
 
 def test_a_real_llama_server_answers_from_a_short_menu(tmp_path):
     program = shutil.which("llama-server") or shutil.which("llama-server", path=ROOT / "target/llama.cpp/bin")
-    if not program:
-        pytest.skip("there is no llama-server on PATH, and no micromamba for scripts/setup to fetch one")
+    assert program, "there is no llama-server; `scripts/setup --tests` installs it, or says how to"
     weights, port = shortlist("models", "path").stdout.strip(), free_port()
     url, quiet = f"http://127.0.0.1:{port}", {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     options = ["--port", port, "--ctx-size", 2048, "--parallel", 1, "--threads", 1, "--jinja"]
@@ -100,8 +98,13 @@ def test_the_menu_is_short_and_the_counts_are_the_servers(scripted):
 
 
 def test_no_weights_are_loaded(scripted):
-    mapped = Path(f"/proc/{scripted[1].process.pid}/maps").read_text()
-    assert "[stack]" in mapped and ".gguf" not in mapped
+    model, served = scripted
+    model.script = [says("Hello")]
+    assert chat(served).choices[0].message.content == "Hello"
+    # Weights are read and not mapped, so they would show among the bytes that the process has read.
+    read = int(re.search(r"rchar: (\d+)", Path(f"/proc/{served.process.pid}/io").read_text())[1])
+    weights = Path(shortlist("models", "path").stdout.strip())
+    assert 0 < read < weights.stat().st_size
 
 
 def test_the_servers_models_are_listed_and_chosen(scripted):
@@ -195,5 +198,8 @@ def test_the_full_list_can_be_compared(scripted):
 
 
 def test_a_server_that_is_gone_is_named_without_its_password():
-    [answer] = ask("--tools", ROBOT, "--upstream", f"http://me:hush@127.0.0.1:{free_port()}", requests=["Hi"])
-    assert "cannot be reached" in answer["error"]["message"] and "hush" not in answer["error"]["message"]
+    address = f"127.0.0.1:{free_port()}"
+    done = shortlist("ask", "--json", "--tools", ROBOT, "--upstream", f"http://me:hush@{address}", "Hi")
+    message = json.loads(done.stdout)["error"]["message"]
+    assert "cannot be reached" in message and address in message
+    assert "hush" not in done.stdout + done.stderr
