@@ -3,25 +3,19 @@
 //! The product is the `shortlist` binary: its commands, routes and JSON are the stable interface.
 //! `docs/architecture.md` follows one request through these modules.
 
+mod app;
+mod base;
 mod bench;
-mod board;
+mod callers;
 mod catalog;
 mod chat;
-mod cli;
-mod config;
-mod digest;
-mod gateway;
-mod http;
-mod inference;
+mod front;
+mod llm;
+mod machine;
 mod mcp;
-mod measure;
 mod models;
-mod paths;
-mod plan;
 mod policy;
 mod retrieval;
 mod router;
-mod text;
-mod upstream;
 
-pub use cli::run;
+pub use front::cli::run;

@@ -8,10 +8,10 @@ use super::progress::interrupt;
 use super::score::{Score, score};
 use super::suite::{Case, Suite};
 use super::trial::{Arm, Outcome, Share, Slot, Sweep, Trial, Variant};
+use crate::base::text::head;
 use crate::chat::Role;
-use crate::measure::{Finish, Reading, peak_memory_bytes};
+use crate::machine::measure::{Finish, Reading, peak_memory_bytes};
 use crate::router::{Answer, Control, Options, Request, RouteError, Router, Strategy, Toolbox};
-use crate::text::head;
 
 /// A budget that leaves the length of a menu to `top_k` or to the oracle.
 const NO_BUDGET: usize = 1 << 20;

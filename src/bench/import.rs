@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::suite::{MAX_FILE_BYTES, json_objects};
+use crate::base::paths::write_atomically;
+use crate::base::text::read_text;
 use crate::catalog::Tool;
 use crate::chat::parse_messages;
-use crate::paths::write_atomically;
-use crate::text::read_text;
 
 const SOURCE: &str = "# Source\n\nQuestions, functions and labels of the Berkeley Function Calling Leaderboard \
     (UC Berkeley, Apache-2.0), pooled into one catalog by `shortlist bench import`. Choosing among all of \

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::inference::Cancel;
+use crate::base::cancel::Cancel;
 
 const STEPS: f64 = 1000.0;
 /// How often a line is printed where stderr is no terminal.

@@ -14,7 +14,7 @@ use super::stats::{self, Estimate};
 use super::store::{Settings, Store};
 use super::suite::Suite;
 use super::trial::group;
-use crate::measure::millis;
+use crate::machine::measure::millis;
 use crate::retrieval::{Fusion, RankOptions};
 use crate::router::Toolbox;
 

@@ -17,8 +17,8 @@ use super::suite::Suite;
 use super::trial::{Arm, Slot, Sweep, Variant, group};
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::inference::Prefixes;
-use crate::measure::millis;
+use crate::llm::Prefixes;
+use crate::machine::measure::millis;
 use crate::retrieval::Persist;
 use crate::router::{Control, Indexer, Options, Request, Router, Strategy};
 

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::suite::{Case, Expected, MAX_FILE_BYTES, find_tool};
+use crate::base::text;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::text;
 
 const DELIMITERS: [u8; 4] = *b"|\t;,";
 const REQUEST_HEADINGS: [&str; 6] = ["request", "query", "prompt", "question", "utterance", "text"];

@@ -14,10 +14,10 @@ use serde_json::Value;
 use super::plan::Design;
 use super::ranking::Ranked;
 use super::trial::Trial;
-use crate::config::Usage;
-use crate::digest::Digest;
-use crate::measure::Conditions;
-use crate::paths::write_atomically;
+use crate::base::digest::Digest;
+use crate::base::paths::write_atomically;
+use crate::base::settings::Usage;
+use crate::machine::measure::Conditions;
 
 /// The version of every file's format.
 pub const VERSION: u64 = 1;

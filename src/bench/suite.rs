@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::sheet;
+use crate::base::digest::Digest;
+use crate::base::text::read_text;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, parse_messages};
-use crate::digest::Digest;
-use crate::text::read_text;
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
 const EXAMPLE_TOOLS: &str = include_str!("../../examples/robot/tools.json");

@@ -89,7 +89,7 @@ fn compile(schema: &Value) -> Result<(), String> {
     match llguidance::panic_utils::catch_unwind(check).unwrap_or_else(|panic| Some(panic.to_string())) {
         None => Ok(()),
         Some(error) => {
-            let line = crate::text::head(error.lines().next().unwrap_or_default(), 160);
+            let line = crate::base::text::head(error.lines().next().unwrap_or_default(), 160);
             Err(format!("the grammar compiler refuses it ({line})"))
         }
     }

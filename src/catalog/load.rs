@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::parse::{self, Contents};
 use super::{MAX_TOOLS, Tool};
-use crate::text::read_text;
+use crate::base::text::read_text;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_FOLDER_DEPTH: usize = 8;

@@ -22,7 +22,7 @@ pub use self::grammar::grammar_schema;
 
 pub use self::tool::Tool;
 pub use self::validate::{Validator, validate};
-use crate::digest::Digest;
+use crate::base::digest::Digest;
 
 /// The most tools in one catalog.
 pub const MAX_TOOLS: usize = 200_000;

@@ -258,7 +258,7 @@ impl Normaliser<'_> {
             }
             _ => {
                 let shown = value.to_string();
-                let shown = crate::text::head(&shown, 60);
+                let shown = crate::base::text::head(&shown, 60);
                 self.repairs
                     .push(format!("type {shown} of {} is unknown, so any type is accepted", place(path)));
             }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::grammar::{self, GrammarSchema};
 use super::normal;
 use super::validate::Validator;
-use crate::digest::Digest;
+use crate::base::digest::Digest;
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_DESCRIPTION_BYTES: usize = 256 << 10;
@@ -53,7 +53,7 @@ impl Tool {
         let name = match (field("name"), value["type"].as_str()) {
             (Some(name), _) => identifier("name", name)?.context("a tool's `name` is empty")?,
             (None, Some(kind)) if !matches!(kind, "function" | "object") => {
-                let kind = crate::text::head(kind, MAX_NAME_BYTES);
+                let kind = crate::base::text::head(kind, MAX_NAME_BYTES);
                 bail!(Unusable(format!("tools of type {kind:?} are not supported, only functions")))
             }
             (None, _) if ["mcpServers", "servers", "mcp"].iter().any(|key| value[key].is_object()) => {

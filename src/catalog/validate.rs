@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::normal::normal_schema;
 use super::refs;
-use crate::text::head;
+use crate::base::text::head;
 
 /// Messages quote the offending value, which may be of any size.
 const MAX_MESSAGE_BYTES: usize = 400;

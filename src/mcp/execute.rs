@@ -12,7 +12,7 @@ use super::Pool;
 use super::result::{self, CallError};
 use crate::catalog::Tool;
 use crate::chat::{Call, Message, Role};
-use crate::measure::{self, Finish, Meter, Outcome, Reading, Record, StepCall};
+use crate::machine::measure::{self, Finish, Meter, Outcome, Reading, Record, StepCall};
 use crate::router::{Answer, Request, ToolChoice, Toolbox};
 
 const REPEATED: &str = "Error: this same call was made before, and is not repeated";

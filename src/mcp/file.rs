@@ -12,7 +12,8 @@ use serde_json::Value;
 
 use super::secrets::Secrets;
 use super::variables::{Environment, Variables};
-use crate::{http, text};
+use crate::base::http;
+use crate::base::text;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_NAME_BYTES: usize = 128;

@@ -24,7 +24,7 @@ use tokio::time::timeout;
 
 use super::child::Child;
 use super::file::Endpoint;
-use crate::http;
+use crate::base::http;
 
 const MAX_PAGES: usize = 1000;
 const MAX_TOOLS: usize = 20_000;

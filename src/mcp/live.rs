@@ -4,11 +4,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 
-use super::{Pool, Source};
+use super::Pool;
+use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
-use crate::inference::Cancel;
 use crate::retrieval::Persist;
 use crate::router::{Indexer, Toolbox};
+
+/// Gives the current toolbox. It may block.
+pub trait Source: Send + Sync {
+    fn toolbox(&self) -> Result<Arc<Toolbox>>;
+}
 
 pub struct LiveToolbox {
     files: Arc<Catalog>,

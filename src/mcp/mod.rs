@@ -7,7 +7,6 @@
 mod child;
 mod execute;
 mod file;
-mod front;
 mod link;
 mod live;
 mod pool;
@@ -18,11 +17,10 @@ mod settings;
 mod variables;
 
 pub use execute::{Executed, Execution};
-pub use front::{Front, Source};
-pub use live::LiveToolbox;
-pub use pool::Pool;
+pub use live::{LiveToolbox, Source};
+pub use pool::{Pool, Status};
 pub use settings::Settings;
 
-fn implementation() -> rmcp::model::Implementation {
+pub fn implementation() -> rmcp::model::Implementation {
     rmcp::model::Implementation::new(env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"))
 }

@@ -156,7 +156,7 @@ impl Pool {
     }
 
     /// Validates the arguments and makes the call. `tool` must come from a toolbox's catalog.
-    pub(super) async fn call(
+    pub async fn call(
         &self,
         tool: &Tool,
         arguments: &Value,

@@ -2,7 +2,7 @@
 
 use rmcp::model::{CallToolResult, ContentBlock, ResourceContents};
 
-use crate::text;
+use crate::base::text;
 
 /// Why a call has no result.
 #[derive(Debug, thiserror::Error)]

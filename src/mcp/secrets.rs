@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use reqwest::Url;
 use serde_json::Value;
 
-use crate::text;
+use crate::base::text;
 
 const HIDDEN: &str = "[hidden]";
 /// Shorter values are switches and numbers, which occur in any text.

@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use wildmatch::WildMatch;
 
+use crate::base::settings::{list_or, one_or_many};
 use crate::catalog::Tool;
-use crate::config::{list_or, one_or_many};
 
 #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
 #[group(id = "mcp_settings")]

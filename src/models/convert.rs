@@ -14,8 +14,8 @@ use super::gguf::{self, Field, Shape};
 use super::manifest::{CONFIG, Manifest, Quantization, Recipe, WEIGHTS};
 use super::safetensors::Safetensors;
 use super::{quantize, store, vocabulary};
-use crate::digest::Digest;
-use crate::paths;
+use crate::base::digest::Digest;
+use crate::base::paths;
 
 /// Raise it when a change here alters the output, so that existing files are built again.
 const CONVERTER_VERSION: u32 = 1;

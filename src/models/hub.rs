@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use super::manifest::{Manifest, PinnedFile};
 use super::store;
-use crate::paths;
+use crate::base::paths;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);

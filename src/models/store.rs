@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use sha2::{Digest as _, Sha256};
 
-use crate::digest::Digest;
-use crate::paths;
+use crate::base::digest::Digest;
+use crate::base::paths;
 
 const MAKE_ROOM: &str = "free some space, or point XDG_CACHE_HOME and HF_HOME at a larger disk";
 

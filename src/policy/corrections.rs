@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::examples::wording;
 use super::watched::{VERSION, read_versioned};
+use crate::base::paths;
+use crate::base::text::head;
 use crate::catalog::{Catalog, Tool};
-use crate::paths;
-use crate::text::head;
 
 const MAX_TEXT_BYTES: usize = 1000;
 /// With the longest texts, this many still fit the size that a file may have.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::pattern::Pattern;
+use crate::base::text::head;
 use crate::catalog::{Catalog, Tool};
-use crate::text::head;
 
 #[derive(Debug, thiserror::Error)]
 #[error("there is no toolset {name:?}; {known}")]

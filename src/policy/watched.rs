@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::text::read_text;
+use crate::base::text::read_text;
 
 /// The version of every format in this module's care.
 pub const VERSION: u32 = 1;

@@ -13,7 +13,7 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 use super::Embedder;
 use super::vectors::Vector;
-use crate::digest::Digest;
+use crate::base::digest::Digest;
 
 /// Part of the file's name. Raise it when the same text would give different bytes.
 const FORMAT: u32 = 1;
@@ -49,7 +49,7 @@ struct State {
 impl VectorCache {
     /// Opens the user's cache for this model.
     pub fn open(embedder: &Embedder) -> Self {
-        Self::open_in(&crate::paths::cache_dir().join("embeddings"), embedder)
+        Self::open_in(&crate::base::paths::cache_dir().join("embeddings"), embedder)
     }
 
     pub fn open_in(folder: &Path, embedder: &Embedder) -> Self {

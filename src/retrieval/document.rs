@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use super::words::spoken;
+use crate::base::text::head;
 use crate::catalog::Tool;
-use crate::text::head;
 
 /// A description says what the tool does first; pages of usage notes only blur it.
 const MAX_DESCRIPTION_BYTES: usize = 2000;

@@ -5,9 +5,9 @@ use rayon::prelude::*;
 use tokenizers::{Tokenizer, TruncationParams};
 
 use super::bert::{Bert, Config};
-use crate::digest::Digest;
+use crate::base::digest::Digest;
+use crate::base::text::{head, read_text};
 use crate::models::EmbedderFiles;
-use crate::text::{head, read_text};
 
 /// The length that sentence embedders are trained up to. The rest of a text is ignored.
 const MAX_TOKENS: usize = 256;

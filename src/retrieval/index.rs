@@ -11,8 +11,8 @@ use super::fusion::Scores;
 use super::pieces::Verbs;
 use super::vectors::{Matrix, Vector};
 use super::{Embedder, Persist, VectorCache, document};
+use crate::base::digest::Digest;
 use crate::catalog::Catalog;
-use crate::digest::Digest;
 
 /// Rows read from the cache under one lock.
 const READ_ROWS: usize = 1024;

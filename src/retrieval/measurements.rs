@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 
 use super::vectors::Vector;
 use super::*;
+use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role, parse_messages};
-use crate::digest::Digest;
-use crate::measure::cpu_time;
+use crate::machine::measure::cpu_time;
 
 const PLACES: [usize; 4] = [1, 3, 5, 10];
 
@@ -54,7 +54,7 @@ fn accuracy() -> Result<()> {
 
 fn run_suite(suite: &Path, index: &Index) -> Result<BTreeMap<String, Tally>> {
     let mut tallies = BTreeMap::<String, Tally>::new();
-    for line in crate::text::read_text(suite.join("cases.jsonl"), u64::MAX)?.lines() {
+    for line in crate::base::text::read_text(suite.join("cases.jsonl"), u64::MAX)?.lines() {
         let case: Value = serde_json::from_str(line)?;
         let messages = parse_messages(&case["messages"])?;
         let (ranking, (_, milliseconds)) = timed(|| index.rank(&messages, &RankOptions::default()))?;

@@ -2,9 +2,9 @@
 
 use super::pieces::without_rejected_alternative;
 use super::words::spoken;
+use crate::base::text::head;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::text::head;
 
 const MAX_REQUEST_BYTES: usize = 1200;
 /// Earlier turns are embedded with every request, and more of them measured no better.

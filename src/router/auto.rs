@@ -9,7 +9,7 @@ use super::step::Step;
 use super::turn::Turn;
 use super::{Menu, RouteError, Strategy, ToolChoice};
 use crate::chat::{Message, Role};
-use crate::inference::{Gate, Leaning};
+use crate::llm::{Gate, Leaning};
 use crate::retrieval::{Candidate, Ranking};
 
 /// Who takes part in a vote: this many candidates at most, this close to retrieval's best score.

@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use super::turn::Turn;
 use super::{Control, Request};
+use crate::app::config::Config;
+use crate::base::cancel::Cancel;
 use crate::chat::{Role, parse_messages};
-use crate::config::Config;
-use crate::inference::Cancel;
-use crate::measure::{Meter, Record};
+use crate::machine::measure::{Meter, Record};
 use crate::retrieval::Persist;
 
 const CANDIDATES: usize = 4;

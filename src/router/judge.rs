@@ -6,7 +6,7 @@
 
 use serde::Deserialize;
 
-use crate::inference::Leaning;
+use crate::llm::Leaning;
 
 const FITTED: [&str; 1] = [include_str!("../../models/granite-4.0-350m.judge.json")];
 /// Brings a margin in logits to about the scale of a probe's log-odds.

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::Planner;
 use crate::catalog::Catalog;
-use crate::inference::Prompter;
-use crate::measure::median_micros;
+use crate::llm::Prompter;
+use crate::machine::measure::median_micros;
 use crate::models;
 
 #[test]

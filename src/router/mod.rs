@@ -31,9 +31,10 @@ pub use self::search::Found;
 pub use self::threshold::Threshold;
 pub use self::toolbox::{Indexer, Toolbox};
 use self::turn::Turn;
+use crate::base::cancel::Cancel;
 use crate::chat::{Message, Role};
-use crate::inference::{Cancel, Engine, EngineSettings, Lane, Prefixes, Run};
-use crate::measure::{self, Meter, Record};
+use crate::llm::{Engine, EngineSettings, Lane, Prefixes, Run};
+use crate::machine::measure::{self, Meter, Record};
 use crate::models::Llm;
 
 /// A loaded model. It serves one request at a time.

@@ -8,11 +8,11 @@ use lru::LruCache;
 
 use super::shown::Detail;
 use super::{RouteError, Toolbox};
+use crate::base::digest::Digest;
+use crate::base::paths;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::digest::Digest;
-use crate::inference::{Prompt, Prompter, ShownTool};
-use crate::paths;
+use crate::llm::{Prompt, Prompter, ShownTool};
 
 /// Tools whose token counts are remembered, at about 100 bytes each.
 const COUNTED_TOOLS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();

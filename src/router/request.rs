@@ -6,9 +6,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::base::cancel::Cancel;
 use crate::chat::{Call, Message};
-use crate::inference::{self, Cancel, Sampling};
-use crate::measure::{Reading, Record};
+use crate::llm::{self, Sampling};
+use crate::machine::measure::{Reading, Record};
 use crate::retrieval::Fusion;
 
 /// What the prompt lists.
@@ -151,14 +152,14 @@ pub enum RouteError {
     Internal(#[from] anyhow::Error),
 }
 
-impl From<inference::Error> for RouteError {
-    fn from(error: inference::Error) -> Self {
+impl From<llm::Error> for RouteError {
+    fn from(error: llm::Error) -> Self {
         match error {
-            inference::Error::Cancelled => Self::Cancelled,
-            inference::Error::DoesNotFit { prompt_tokens, context_tokens } => {
+            llm::Error::Cancelled => Self::Cancelled,
+            llm::Error::DoesNotFit { prompt_tokens, context_tokens } => {
                 Self::DoesNotFit { prompt_tokens, context_tokens }
             }
-            inference::Error::Failed(cause) => Self::Internal(cause),
+            llm::Error::Failed(cause) => Self::Internal(cause),
         }
     }
 }

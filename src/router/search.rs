@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::planner::{MenuEntry, most_tools};
 use super::{Options, Planner, RouteError, Toolbox};
 use crate::chat::Message;
-use crate::inference::ShownTool;
-use crate::measure::millis;
+use crate::llm::ShownTool;
+use crate::machine::measure::millis;
 use crate::retrieval::{Candidate, RankOptions};
 
 /// How many tools are found when neither a count nor a budget is given.

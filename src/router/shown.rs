@@ -4,9 +4,9 @@
 
 use serde_json::{Map, Value};
 
+use crate::base::text;
 use crate::catalog::Tool;
-use crate::inference::ShownTool;
-use crate::text;
+use crate::llm::ShownTool;
 
 /// Keywords that cost tokens and tell the model nothing.
 const SILENT: [&str; 4] = ["$schema", "$id", "$comment", "title"];

@@ -8,8 +8,8 @@ use super::turn::Turn;
 use super::{Menu, Options, RouteError, Strategy, ToolChoice, stated, unsaid};
 use crate::catalog::{self, Catalog};
 use crate::chat::{Call, Message, Role};
-use crate::inference::{Callable, Calling, Gate, Job, Lane, Leaning, Output, Prompt};
-use crate::measure::Finish;
+use crate::llm::{Callable, Calling, Gate, Job, Lane, Leaning, Output, Prompt};
+use crate::machine::measure::Finish;
 use crate::policy::{Binding, Grounding};
 
 /// The most calls in one reply.

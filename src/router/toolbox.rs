@@ -10,10 +10,10 @@ use anyhow::Result;
 
 use super::withheld::Withheld;
 use super::{RouteError, Thresholds};
+use crate::base::cancel::Cancel;
+use crate::base::digest::Digest;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
-use crate::digest::Digest;
-use crate::inference::Cancel;
 use crate::models::EmbedderFiles;
 use crate::policy::{Lessons, Policy, Taught, ValueLists, Values};
 use crate::retrieval::{Embedder, Index, Persist, RankOptions, Ranking, VectorCache};

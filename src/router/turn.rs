@@ -10,8 +10,8 @@ use super::{
 };
 use crate::catalog::Catalog;
 use crate::chat::{Call, Message, Role};
-use crate::inference::{Engine, Gate, Lane, Run};
-use crate::measure::{Finish, Prefix, Record, millis};
+use crate::llm::{Engine, Gate, Lane, Run};
+use crate::machine::measure::{Finish, Prefix, Record, millis};
 use crate::retrieval::{Candidate, RankOptions, Ranking};
 
 const NOT_ALLOWED: &str = "I am not allowed to do that.";

@@ -12,7 +12,7 @@ mod serve;
 mod serve_client;
 mod serve_guards;
 mod serve_log;
-#[path = "../../src/board/simulated.rs"]
+#[path = "../../src/machine/board/simulated.rs"]
 mod simulated;
 mod support;
 mod tuning;

@@ -20,7 +20,7 @@ use super::sheet;
 use super::store::VERSION;
 use super::summary::Summary;
 use super::trial::{Outcome, Sweep};
-use crate::paths::write_atomically;
+use crate::base::paths::write_atomically;
 
 #[derive(Serialize)]
 struct SummaryFile<'a> {

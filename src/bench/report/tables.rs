@@ -8,7 +8,7 @@ use crate::bench::ranking::{Measure, Method, Retrieval};
 use crate::bench::stats::{self, Estimate};
 use crate::bench::summary::{Cell, Summary};
 use crate::bench::trial::{Arm, Outcome, Sweep};
-use crate::measure::Conditions;
+use crate::machine::measure::Conditions;
 
 const ABSENT: &str = "-";
 /// The rows in a list of faults. `summary.json` has them all.

@@ -9,10 +9,10 @@ use serde_json::{Map, Value, json};
 
 use super::mention::{IsAction, Mentions, Places, Speech, phrase};
 use super::{Companion, Item, List, Values, choices, is_array, is_text};
+use crate::base::text::head;
 use crate::catalog::Tool;
 use crate::chat::{Message, Role};
 use crate::retrieval::spoken;
-use crate::text::head;
 
 /// How many other turns are searched for what "it" means.
 const EARLIER_TURNS: usize = 6;

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::Item;
+use crate::base::text::head;
 use crate::retrieval::{is_function_word, is_unspaced, terms, words};
-use crate::text::head;
 
 /// Of a longer text only the start is searched.
 const MAX_TEXT_BYTES: usize = 16 << 10;

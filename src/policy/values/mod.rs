@@ -19,9 +19,9 @@ pub use self::binding::{Binding, Grounding};
 use self::mention::{Speech, Term, phrase};
 use super::pattern::Pattern;
 use super::watched::Watched;
+use crate::base::digest::Digest;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
-use crate::digest::Digest;
 
 /// What a tool gains in retrieval, where scores reach about 1, if it takes a value that the request names.
 const TAKES_VALUE: f32 = 0.1;

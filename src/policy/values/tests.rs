@@ -146,7 +146,7 @@ fn tools_that_can_take_the_named_entity_are_favoured() {
 fn a_file_is_followed_and_a_broken_edit_changes_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("values.yaml");
-    let write = |text: &str| crate::paths::write_atomically(&path, text.as_bytes()).unwrap();
+    let write = |text: &str| crate::base::paths::write_atomically(&path, text.as_bytes()).unwrap();
     write("lists:\n- parameters: [go.name]\n  values: [007, no]\n");
     let lists = ValueLists::load(std::slice::from_ref(&path)).unwrap();
     let listed = || -> Vec<String> {

@@ -1,0 +1,9 @@
+//! Plumbing that every other module may use. Nothing here knows about tools or models.
+
+pub mod cancel;
+pub mod digest;
+pub mod http;
+pub mod paths;
+pub mod settings;
+pub mod sync;
+pub mod text;

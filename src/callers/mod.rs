@@ -1,0 +1,3 @@
+//! The ways of getting calls and text out of a model.
+
+pub mod upstream;

@@ -1,0 +1,270 @@
+//! `shortlist bench`: flags in, a run's tables out.
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::input::printable;
+use super::table::table;
+use crate::app::config::Config;
+use crate::base::settings::{Usage, list_or};
+use crate::bench::figures::Metric;
+use crate::bench::import::Import;
+use crate::bench::plan::{DecoyOrder, Design};
+use crate::bench::ranking::{Measure, Method};
+use crate::bench::report;
+use crate::bench::session::Session;
+use crate::bench::store::Results;
+use crate::bench::suite::Suite;
+use crate::bench::summary::Summary;
+use crate::bench::trial::{Arm, Outcome};
+use crate::catalog::Catalog;
+use crate::router::{Options, Strategy};
+
+const DEFAULT_SIZES: [usize; 6] = [5, 10, 25, 50, 100, usize::MAX];
+const DEFAULT_MENU_SIZES: [usize; 2] = [1, 3];
+/// Few enough for a sweep to end in minutes on two cores.
+const DEFAULT_CASES: usize = 6;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Bench {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// A folder with tools.json and cases.jsonl or cases.csv [default: the built-in robot example]
+    #[arg(long, value_name = "DIR")]
+    suite: Option<PathBuf>,
+    /// Cases for the tools of --suite or --tools: JSON Lines, or CSV of request and tool
+    #[arg(long, value_name = "FILE")]
+    cases: Option<PathBuf>,
+    /// Catalog sizes; `all` alone runs every case on the whole catalog [default: 5,10,25,50,100,all]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = size)]
+    sizes: Vec<usize>,
+    /// What to compare; `oracle` is offered just the right tools [default: all five]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    strategies: Vec<Arm>,
+    /// The most cases [default: 6 in a sweep of sizes, else all]
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+    /// The most nested catalogs [default: as many as the cases need, and at least 2]
+    #[arg(long, value_name = "N")]
+    catalogs: Option<NonZeroUsize>,
+    /// Tools with which to pad a small catalog; may be repeated
+    #[arg(long, value_name = "PATH")]
+    decoys: Vec<PathBuf>,
+    /// Which decoys join a catalog first
+    #[arg(long, value_name = "ORDER", default_value = "nearest")]
+    decoy_order: DecoyOrder,
+    /// How often each request is timed, up to 100
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=100))]
+    repeats: u8,
+    /// Also run the full list with the right tool in each fifth of it
+    #[arg(long)]
+    needle: bool,
+    /// Measure retrieval alone, without a language model
+    #[arg(long, conflicts_with_all = ["sizes", "strategies", "catalogs", "repeats", "needle"])]
+    retrieval_only: bool,
+    /// Warm each tool's prefix first, as the daemon does, in catalogs of up to this many tools
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    warm: usize,
+    /// The most tokens in a reply
+    #[arg(long, value_name = "N", default_value = "256")]
+    max_tokens: NonZeroUsize,
+    /// Decides the cases, the decoys and the order of the tools
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Exit with 1 if the first strategy's right tool rate on the largest catalog is under this: 0.8 or 80%
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    min_accuracy: Option<f64>,
+    /// The folder for the results; a run that is there is resumed [default: under bench-results]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Make the report of a run again, or overlay several runs
+    Report {
+        #[arg(required = true, value_name = "DIR")]
+        runs: Vec<PathBuf>,
+        /// [default: the run's own folder, or bench-report for several]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Make a suite from question files of the Berkeley Function Calling Leaderboard
+    Import {
+        #[arg(required = true, value_name = "FILE")]
+        questions: Vec<PathBuf>,
+        /// The folder of the answers [default: possible_answer beside each file]
+        #[arg(long, value_name = "DIR")]
+        answers: Option<PathBuf>,
+        /// The folder of the new suite
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+}
+
+impl Bench {
+    pub fn run(self, config: &Config) -> Result<()> {
+        match &self.command {
+            None => self.measure(config),
+            Some(Command::Report { runs, out }) => {
+                let own = if let [one] = &runs[..] { one.as_path() } else { Path::new("bench-report") };
+                let runs = runs.iter().map(|folder| Results::read(folder)).collect::<Result<Vec<_>>>()?;
+                publish(&Summary::of_runs(&runs), out.as_deref().unwrap_or(own))
+            }
+            Some(Command::Import { questions, answers, out }) => {
+                let import = Import::read(questions, answers.as_deref())?;
+                import.write(out)?;
+                for (reason, count) in &import.skipped {
+                    eprintln!("warning: {count} questions are left out: {reason}");
+                }
+                let (tools, cases) = (import.tools.len(), import.cases.len());
+                Ok(writeln!(io::stdout(), "{}: {tools} tools, {cases} cases", out.display())?)
+            }
+        }
+    }
+
+    fn measure(&self, config: &Config) -> Result<()> {
+        let suite = self.suite(config)?;
+        let design = self.design(config, &suite);
+        // Several values of `--top-k` are a sweep of their own, and limit nothing else.
+        let top_k = if design.menu_sizes.is_empty() {
+            config.top_k.iter().take(1).copied().collect()
+        } else {
+            Vec::new()
+        };
+        let mut single = config.clone();
+        single.top_k = top_k;
+        let options = Options { max_tokens: self.max_tokens.get(), ..single.options()? };
+        let mut session = Session::open(config, suite, design, options, self.warm, self.out.as_deref())?;
+        let ran = session.run();
+        let results = &session.store.results;
+        let runs = Summary::of_runs(std::slice::from_ref(results));
+        let published = publish(&runs, &results.folder);
+        let folder = results.folder.display();
+        ran.map_err(|error| anyhow!("{error:#}; the same command resumes it from {folder}"))?;
+        self.min_accuracy.map_or(Ok(()), |least| runs.iter().try_for_each(|run| guard(run, least)))?;
+        published
+    }
+
+    fn suite(&self, config: &Config) -> Result<Suite> {
+        let mut suite = match (&self.suite, &self.cases) {
+            (Some(folder), cases) => Suite::load(folder, cases.as_deref())?,
+            (None, Some(cases)) => {
+                ensure!(!config.tools.is_empty(), Usage("--cases needs --tools PATH or --suite DIR".into()));
+                Suite::with_cases(config.catalog()?, cases)?
+            }
+            (None, None) => {
+                if !config.tools.is_empty() {
+                    eprintln!("warning: --tools needs --cases FILE, so the built-in example runs instead");
+                }
+                Suite::example()?
+            }
+        };
+        if !self.decoys.is_empty() {
+            suite.pad(&Catalog::load(&self.decoys)?)?;
+        }
+        Ok(suite)
+    }
+
+    fn design(&self, config: &Config, suite: &Suite) -> Design {
+        let all = suite.catalog.len();
+        if self.sizes.iter().any(|&size| size > all && size != usize::MAX) {
+            eprintln!("warning: the catalog has only {all} tools; --decoys PATH pads it");
+        }
+        let sizes =
+            rising(list_or(self.sizes.clone(), DEFAULT_SIZES.into()).into_iter().map(|size| size.min(all)));
+        let is_plain = self.retrieval_only || sizes == [all];
+        let is_default = self.sizes.is_empty() && self.strategies.is_empty() && !self.retrieval_only;
+        let menu_sizes = match config.top_k.len() {
+            0 if is_default => DEFAULT_MENU_SIZES.into(),
+            0 | 1 => Vec::new(),
+            _ => config.top_k.iter().map(|k| k.get()).collect(),
+        };
+        Design {
+            strategies: if self.retrieval_only { Vec::new() } else { self.strategies(config) },
+            menu_sizes: rising(menu_sizes.into_iter().map(|k| k.min(sizes[sizes.len() - 1]))),
+            sizes,
+            limit: self
+                .limit
+                .map_or(if is_plain { suite.cases.len() } else { DEFAULT_CASES }, NonZeroUsize::get),
+            catalogs: self.catalogs.map(NonZeroUsize::get),
+            decoy_order: self.decoy_order,
+            repeats: self.repeats.into(),
+            needle: self.needle,
+            seed: self.seed,
+        }
+    }
+
+    /// Each once, in the order given. By default the configured strategy leads.
+    fn strategies(&self, config: &Config) -> Vec<Arm> {
+        let first = match config.strategy.unwrap_or_default() {
+            Strategy::Auto => Arm::Auto,
+            Strategy::Routed => Arm::Routed,
+            Strategy::Menu => Arm::Menu,
+            Strategy::Full => Arm::Full,
+        };
+        let default = vec![first, Arm::Auto, Arm::Routed, Arm::Menu, Arm::Full, Arm::Oracle];
+        let mut strategies = list_or(self.strategies.clone(), default);
+        if self.needle {
+            strategies.push(Arm::Full);
+        }
+        let mut seen = std::collections::HashSet::new();
+        strategies.retain(|&strategy| seen.insert(strategy));
+        strategies
+    }
+}
+
+fn publish(runs: &[Summary], folder: &Path) -> Result<()> {
+    report::write(runs, folder)?;
+    let mut parts: Vec<_> =
+        report::brief(runs).iter().map(|brief| table(&brief.rows, brief.text_columns)).collect();
+    parts.extend([report::recommendation(runs), report::cautions(runs)].map(|lines| lines.join("\n")));
+    parts.retain(|part| !part.is_empty());
+    parts.push(format!("Report: {}", folder.join("report.html").display()));
+    Ok(writeln!(io::stdout(), "{}", printable(&parts.join("\n\n")))?)
+}
+
+/// A prompt that does not fit is no right answer here. Retrieval alone is held to its first place.
+fn guard(run: &Summary, least: f64) -> Result<()> {
+    let (what, rate) = match run.headline() {
+        Some(cell) => {
+            let fitting = 1.0 - cell.count(Outcome::DoesNotFit) as f64 / cell.trials() as f64;
+            let what = format!("the right tool rate of {} on {} tools", cell.variant.strategy, cell.size);
+            (what, cell.value(Metric::RightTool).map(|rate| rate * fitting))
+        }
+        None => {
+            let used = run.header.settings.dense_weight.map(Method::Weighted);
+            let row =
+                run.retrieval.iter().find(|row| (Some(row.method), row.k, &row.tag) == (used, 1, &None));
+            ("hit@1".into(), row.map(|row| row.metrics[&Measure::Hit].value))
+        }
+    };
+    let (label, rate) = (&run.label, rate.unwrap_or(0.0));
+    let (percent, least_percent) = (100.0 * rate, 100.0 * least);
+    ensure!(
+        rate >= least - 1e-9,
+        "{label}: {what} is {percent:.1}%, under --min-accuracy {least_percent:.1}%"
+    );
+    Ok(())
+}
+
+fn rising(numbers: impl Iterator<Item = usize>) -> Vec<usize> {
+    numbers.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    match text.trim() {
+        "all" => Ok(usize::MAX),
+        number => number.parse().ok().filter(|&size| size > 0).ok_or("a size is a number from 1, or `all`"),
+    }
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let rate = number.trim().parse::<f64>().ok().map(|number| number / whole);
+    rate.filter(|rate| (0.0..=1.0).contains(rate)).ok_or("write it from 0 to 1, or with a % sign")
+}

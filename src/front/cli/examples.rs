@@ -1,0 +1,149 @@
+//! `shortlist examples`: corrections, and the examples as training data.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::input::printable;
+use super::table::table;
+use crate::app::config::Config;
+use crate::base::text::head;
+use crate::catalog::Tool;
+use crate::chat::{Call, Message, Role};
+use crate::machine::measure::Meter;
+use crate::policy::{Correction, Corrections, side_file};
+use crate::router::{Control, Options, Request, Router, ToolChoice, Toolbox};
+
+const GENERATED: usize = 3;
+const MAX_PROMPTED_BYTES: usize = 1000;
+
+#[derive(clap::Subcommand)]
+pub enum ExamplesCommand {
+    /// Route a request to a tool from now on, in running daemons too
+    Add {
+        /// The tool's name; with --tools, it is checked
+        tool: String,
+        /// The request, as a user says it
+        text: String,
+        /// The tool's server, if several have the name
+        #[arg(long)]
+        server: Option<String>,
+    },
+    /// Print the stored corrections
+    List {
+        /// Print one JSON object a line
+        #[arg(long)]
+        json: bool,
+    },
+    /// Forget the correction of a request
+    Remove {
+        /// The request, as a user says it
+        text: String,
+    },
+    /// Print every example with its menu and its call, as JSON Lines for fine-tuning
+    Export,
+    /// Have the local model write examples for the tools that have none, as a file for --examples
+    Generate,
+}
+
+impl ExamplesCommand {
+    pub fn run(self, config: &Config) -> Result<()> {
+        let (store, mut out) = (Corrections::in_state_dir(), io::stdout());
+        match self {
+            Self::Add { tool, text, server } => {
+                // The tools of MCP servers and of requests are not known here, so their names pass unchecked.
+                let is_known = !config.tools.is_empty() && config.mcp.files.is_empty();
+                let catalog = is_known.then(|| config.catalog()).transpose()?;
+                store.add(Correction { text, tool, server }.checked(catalog.as_deref())?)?;
+            }
+            Self::List { json: true } => {
+                store.list()?.iter().try_for_each(|correction| writeln!(out, "{}", json!(correction)))?;
+            }
+            Self::List { json: false } => {
+                let row = |Correction { text, tool, server }| {
+                    vec![server.map_or(tool.clone(), |server| format!("{server}: {tool}")), text]
+                };
+                let rows: Vec<_> = store.list()?.into_iter().map(row).collect();
+                table(&rows, 2).lines().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+            }
+            Self::Remove { text } => {
+                store.remove(&text)?.context("no correction has these words; `examples list` shows them")?;
+            }
+            Self::Export => export(config)?,
+            Self::Generate => write!(out, "{}", generate(config)?)?,
+        }
+        Ok(())
+    }
+}
+
+/// Examples name only the tool, so the model fills in the arguments.
+fn export(config: &Config) -> Result<()> {
+    let (toolbox, mut options) = (super::toolbox(config)?, config.options()?);
+    let mut router = config.router(Meter::start(&config.root()))?;
+    options.budget.get_or_insert(router.planner().default_budget());
+    for (position, tool) in toolbox.catalog().tools().iter().enumerate() {
+        for text in &tool.examples {
+            match conversation(&mut router, &toolbox, position, text, &options) {
+                Ok(line) => writeln!(io::stdout(), "{line}")?,
+                Err(error) => eprintln!("warning: {text:?} of {tool} is left out: {error:#}"),
+            }
+        }
+    }
+    Ok(())
+}
+
+fn conversation(
+    router: &mut Router,
+    toolbox: &Toolbox,
+    tool: usize,
+    text: &str,
+    options: &Options,
+) -> Result<Value> {
+    let (catalog, messages) = (toolbox.catalog(), vec![Message::new(Role::User, text)]);
+    let mut menu = router.planner().search(toolbox, &messages, options)?.tools;
+    menu.iter().find(|found| found.shown.name == catalog.label(tool)).context("the menu lacks the tool")?;
+    // In the order of a prompt. In the ranking's, a model would learn to pick the first.
+    menu.sort_by_cached_key(|found| catalog.find(&found.name, found.server.as_deref()));
+    let options = Options { tool_choice: ToolChoice::Named(tool), parallel_calls: false, ..options.clone() };
+    let answer = router.answer(toolbox, &Request { messages, options }, Control::default())?;
+    let Call { arguments, .. } = answer.calls.first().context("the model's call was cut off")?;
+    let function = json!({"name": catalog.label(tool), "arguments": arguments.to_string()});
+    let call = json!({"id": "call_0", "type": "function", "function": function});
+    let tools = menu.into_iter().map(|found| found.shown).map(|shown| {
+        let function =
+            json!({"name": shown.name, "description": shown.description, "parameters": shown.parameters});
+        json!({"type": "function", "function": function})
+    });
+    let messages = json!([{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}]);
+    Ok(json!({"messages": messages, "tools": tools.collect::<Value>()}))
+}
+
+fn generate(config: &Config) -> Result<String> {
+    let toolbox = super::toolbox(config)?;
+    let mut router = config.router(Meter::start(&config.root()))?;
+    let mut examples = BTreeMap::new();
+    for tool in toolbox.catalog().tools().iter().filter(|tool| tool.examples.is_empty()) {
+        let key = tool.server.as_ref().map_or(tool.name.clone(), |server| format!("{server}/{}", tool.name));
+        let answer = router.answer(&toolbox, &request_for_examples(tool), Control::default());
+        match answer.map_err(anyhow::Error::from).and_then(|answer| Ok(serde_json::from_str(&answer.text)?)) {
+            Ok(texts) => _ = examples.insert(key, texts),
+            Err(error) => eprintln!("warning: no examples for {tool}: {error:#}"),
+        }
+    }
+    side_file(examples)
+}
+
+fn request_for_examples(tool: &Tool) -> Request {
+    let prompt = format!(
+        "An assistant can do this: {} ({}).\nWrite {GENERATED} different short sentences that a person would say to \
+         the assistant to get that done, in everyday words. Answer with a JSON list of strings.",
+        head(tool.description.trim(), MAX_PROMPTED_BYTES),
+        crate::retrieval::spoken(&tool.name)
+    );
+    let sentence = json!({"type": "string", "minLength": 8, "maxLength": 120});
+    let format = json!({"type": "array", "items": sentence, "minItems": GENERATED, "maxItems": GENERATED});
+    let options = Options { tool_choice: ToolChoice::None, format: Some(format), ..Options::default() };
+    Request { messages: vec![Message::new(Role::User, prompt)], options }
+}

@@ -1,0 +1,137 @@
+//! The command line. Results go to stdout; progress and warnings go to stderr.
+
+mod answerer;
+mod ask;
+mod bench;
+mod check;
+mod doctor;
+mod examples;
+mod input;
+mod log;
+mod manual;
+mod mcp;
+mod models;
+mod search;
+mod serve;
+mod table;
+mod tune;
+
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+
+use crate::app::config::Config;
+use crate::base::settings::Usage;
+use crate::mcp::{LiveToolbox, Pool, Source};
+use crate::router::Toolbox;
+
+const MANUAL: &str = "\
+Settings come from flags, then from SHORTLIST_* variables such as SHORTLIST_MODEL, then from
+~/.config/shortlist/config.toml. Models and caches are in ~/.cache, the log and corrections in ~/.local/state.
+
+Examples:
+  shortlist ask --tools tools.json \"lock the door\"
+  shortlist serve --mcp mcp.json";
+
+/// Routes a request to a valid tool call on a small local model.
+#[derive(Parser)]
+#[command(name = "shortlist", version, max_term_width = 110, after_long_help = MANUAL)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    config: Config,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer a request with tool calls or text
+    Ask(ask::Ask),
+    /// Rank the tools for a query, without loading the language model's weights
+    Search(search::Search),
+    /// Be an MCP server on stdio, with one tool that finds tools and one that calls them
+    Mcp,
+    /// Serve OpenAI's and Ollama's protocols, and the dashboard
+    Serve(serve::Serve),
+    /// Export the records that `serve` has logged
+    Log(log::Log),
+    /// Measure accuracy, latency, tokens and energy against the number of tools
+    Bench(bench::Bench),
+    /// Report what in a catalog will confuse a model, and what to change
+    Check(check::Check),
+    /// Teach the router which tool serves a request
+    #[command(subcommand)]
+    Examples(examples::ExamplesCommand),
+    /// Fetch and locate models
+    #[command(subcommand)]
+    Models(models::ModelsCommand),
+    /// Describe this machine and the memory plan, and list each problem with its cure
+    Doctor(doctor::Doctor),
+    /// Measure the model's speed on this device, which `auto` then takes into account
+    Tune(tune::Tune),
+    /// Print the manual page
+    Man(manual::Man),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+}
+
+/// Runs the command that the process's arguments name.
+///
+/// The exit code is 0 on success, 2 on bad usage, and 1 if anything failed.
+pub fn run() -> ExitCode {
+    let Err(error) = Cli::parse().run() else { return ExitCode::SUCCESS };
+    // Whoever closed the pipe, such as `head`, has all that they want.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+impl Cli {
+    fn run(self) -> Result<()> {
+        let config = self.config.resolve()?;
+        config.schedule()?;
+        match self.command {
+            Command::Ask(ask) => ask.run(&config),
+            Command::Search(search) => search.run(&config),
+            Command::Check(check) => check.run(&config),
+            Command::Examples(examples) => examples.run(&config),
+            Command::Doctor(doctor) => doctor.run(&config),
+            Command::Tune(tune) => tune.run(&config),
+            Command::Man(man) => man.run(),
+            Command::Completions(completions) => completions.run(),
+            Command::Mcp => mcp::run(&config),
+            Command::Serve(serve) => serve.run(&config),
+            Command::Log(log) => log.run(&config),
+            Command::Bench(bench) => bench.run(&config),
+            Command::Models(models) => {
+                let accelerated = config.is_accelerated(&config.select_device()?);
+                models.run(config.model_name()?, config.embedder.as_deref(), accelerated)
+            }
+        }
+    }
+}
+
+/// Indexes the configured tools, for a command that is of no use without any.
+fn toolbox(config: &Config) -> Result<Arc<Toolbox>> {
+    first_toolbox(&live_toolbox(config)?)
+}
+
+/// The same for a command that keeps the MCP servers running. It does not wait for them.
+fn live_toolbox(config: &Config) -> Result<LiveToolbox> {
+    let has_source = !config.tools.is_empty() || !config.mcp.files.is_empty();
+    ensure!(has_source, Usage("no tools were given; add --tools PATH or --mcp FILE".into()));
+    let (files, pool) = (config.catalog()?, Pool::start(&config.mcp)?);
+    pool.iter().try_for_each(Pool::stop_on_signal)?;
+    Ok(LiveToolbox::new(files, pool, config.indexer()?))
+}
+
+fn first_toolbox(tools: &LiveToolbox) -> Result<Arc<Toolbox>> {
+    let toolbox = tools.toolbox()?;
+    ensure!(!toolbox.catalog().is_empty(), "there are no tools to choose from");
+    Ok(toolbox)
+}

@@ -1,0 +1,294 @@
+//! Owns a model's weights, contexts and caches, and runs jobs on them one at a time.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result};
+use llama_cpp_2::model::LlamaModel;
+use llguidance::toktrie::SimpleVob;
+use serde::{Deserialize, Serialize};
+
+use super::context::{BATCH_TOKENS, Context, Guess, MAX_OUTPUTS, is_rewindable};
+use super::decode::{Decoder, Job, Leaning, Openings, Output, text_tokens};
+use super::grammar::{Callable, Grammars};
+use super::prefix_cache::{PrefixCache, Prefixes};
+use super::prefix_disk::PrefixDisk;
+use super::speed::{self, BATCHES};
+use super::{Device, Error, Prompt, Prompter, Run, Token, device};
+use crate::base::digest::Digest;
+use crate::models::Llm;
+
+/// A context is first made this much larger than its prompt, and grows in steps of this size.
+const GROWTH_TOKENS: usize = 1024;
+
+/// The precision of cached attention keys and values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KvType {
+    /// 16 bits
+    #[default]
+    F16,
+    /// 8 bits: half the memory
+    Q8,
+}
+
+#[derive(Clone, Debug)]
+pub struct EngineSettings {
+    pub device: Device,
+    pub threads: usize,
+    /// The most tokens in a prompt and its reply, where the model was trained for as many.
+    pub context_tokens: usize,
+    /// The same for [`Lane::Full`].
+    pub full_context_tokens: usize,
+    pub kv_type: KvType,
+    pub prefix_cache_bytes: usize,
+    /// The same for [`Lane::Full`].
+    pub full_prefix_cache_bytes: usize,
+    pub prefix_disk_bytes: u64,
+    pub prefix_folder: PathBuf,
+}
+
+impl EngineSettings {
+    pub(super) fn flash_attention(&self) -> bool {
+        self.device.uses_flash_attention(self.kv_type)
+    }
+}
+
+/// The full list has a context and a cache of its own, so that neither lane slows or evicts the other.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lane {
+    Short,
+    Full,
+}
+
+/// A lane's context, which is made on first use and only as large as its prompts need.
+struct LaneState {
+    model: Arc<LlamaModel>,
+    settings: EngineSettings,
+    max_tokens: usize,
+    context: Option<Context>,
+    cache: PrefixCache,
+}
+
+impl LaneState {
+    fn new(
+        model: &Arc<LlamaModel>,
+        settings: &EngineSettings,
+        max_tokens: usize,
+        cache_bytes: usize,
+        disk: Option<PrefixDisk>,
+    ) -> Self {
+        Self {
+            model: model.clone(),
+            settings: settings.clone(),
+            max_tokens: max_tokens.min(model.n_ctx_train() as usize),
+            context: None,
+            cache: PrefixCache::new(is_rewindable(model), cache_bytes, disk),
+        }
+    }
+
+    /// The context, remade if it cannot hold `tokens`, and the cache.
+    fn with_room(&mut self, tokens: usize) -> Result<(&mut Context, &mut PrefixCache)> {
+        let context = match self.context.take().filter(|context| context.capacity() >= tokens) {
+            Some(context) => context,
+            None => {
+                let capacity = (tokens + GROWTH_TOKENS).next_multiple_of(GROWTH_TOKENS).min(self.max_tokens);
+                Context::new(&self.model, &self.settings, capacity)?
+            }
+        };
+        Ok((self.context.insert(context), &mut self.cache))
+    }
+
+    fn load(&mut self, prompt: &Prompt, run: &mut Run) -> Result<(&mut Context, &mut PrefixCache), Error> {
+        let prompt_tokens = prompt.tokens.len();
+        if prompt_tokens >= self.max_tokens {
+            return Err(Error::DoesNotFit { prompt_tokens, context_tokens: self.max_tokens });
+        }
+        let (context, cache) = self.with_room((prompt_tokens + GROWTH_TOKENS / 4).min(self.max_tokens))?;
+        cache.load(context, prompt, run)?;
+        Ok((context, cache))
+    }
+}
+
+pub struct Engine {
+    prompter: Arc<Prompter>,
+    grammars: Grammars,
+    text_tokens: SimpleVob,
+    lanes: [LaneState; 2],
+}
+
+impl Engine {
+    pub fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
+        let model = device::load_weights(&llm.path, &settings.device)?;
+        let prompter = Arc::new(Prompter::of_model(model.clone())?);
+        let identity = state_identity(llm, settings)?;
+        let lane = |max_tokens, cache_bytes| {
+            let disk = PrefixDisk::new(settings.prefix_folder.clone(), identity, settings.prefix_disk_bytes);
+            LaneState::new(
+                &model,
+                settings,
+                max_tokens,
+                cache_bytes,
+                (settings.prefix_disk_bytes > 0).then_some(disk),
+            )
+        };
+        Ok(Self {
+            grammars: Grammars::new(prompter.vocab.clone(), prompter.syntax)?,
+            text_tokens: text_tokens(&prompter.vocab),
+            lanes: [
+                lane(settings.context_tokens, settings.prefix_cache_bytes),
+                lane(settings.full_context_tokens, settings.full_prefix_cache_bytes),
+            ],
+            prompter,
+        })
+    }
+
+    pub fn prompter(&self) -> &Arc<Prompter> {
+        &self.prompter
+    }
+
+    /// The name that the model's file gives itself.
+    pub fn model_name(&self) -> String {
+        self.prompter.vocab.model().meta_val_str("general.name").unwrap_or_default()
+    }
+
+    /// The most tokens that a prompt and its reply may take.
+    pub fn context_tokens(&self, lane: Lane) -> usize {
+        self.lanes[lane as usize].max_tokens
+    }
+
+    /// The time of a pass over each of [`BATCHES`].
+    pub fn pass_costs(&mut self) -> Result<[Duration; BATCHES.len()], Error> {
+        speed::pass_costs(self.lanes[Lane::Short as usize].with_room(GROWTH_TOKENS / 2)?.0)
+    }
+
+    /// Drops what was kept for the request that has ended.
+    pub fn end_request(&mut self) {
+        self.lanes.iter_mut().for_each(|lane| lane.cache.forget_request());
+    }
+
+    /// The prefixes that a lane holds in memory.
+    pub fn prefixes(&self, lane: Lane) -> Prefixes {
+        self.lanes[lane as usize].cache.held()
+    }
+
+    /// Forgets what a lane holds in memory, but for `kept`.
+    pub fn keep_prefixes(&mut self, lane: Lane, kept: &Prefixes) {
+        let lane = &mut self.lanes[lane as usize];
+        lane.cache.keep_only(kept);
+        lane.context.iter_mut().for_each(|context| _ = context.keep(&[]));
+    }
+
+    /// Caches the system text and tools of `prompt`, unless they are.
+    pub fn warm(&mut self, lane: Lane, prompt: &Prompt, run: &mut Run) -> Result<(), Error> {
+        let lane = &mut self.lanes[lane as usize];
+        if lane.cache.has(prompt) {
+            return Ok(());
+        }
+        let (context, cache) = lane.load(prompt, run)?;
+        context.extend(&prompt.tokens[..prompt.stable], run)?;
+        cache.store(context, prompt, run, false);
+        Ok(())
+    }
+
+    /// How the model leans on `prompt`, and the log-probability that it gives the first of the tokens at
+    /// `words`. The margin is that for a call of `tool`, if given. A job on the same prompt in this request
+    /// goes on from here.
+    pub fn appraise(
+        &mut self,
+        prompt: &Prompt,
+        tool: Option<Callable>,
+        words: Range<usize>,
+        run: &mut Run,
+    ) -> Result<(Leaning, f32), Error> {
+        let started = Instant::now();
+        let (context, cache) = self.lanes[Lane::Short as usize].load(prompt, run)?;
+        let likelihood = read_words(context, &prompt.tokens, words, run)?;
+        if context.logits_after(&prompt.tokens).is_none() {
+            context.evaluate(&prompt.tokens, &[], run)?;
+        }
+        let mut margin = f32::INFINITY;
+        if let Some(tool) = tool {
+            let openings = Openings::new(Some(&mut self.grammars.calls(&[tool], 1)?), &self.text_tokens)?;
+            let weighed =
+                context.logits_after(&prompt.tokens).and_then(|logits| openings.margin(&logits, true));
+            (_, margin) = weighed.context("the model gave no usable logits")?;
+        }
+        let leaning = Leaning { margin, state: context.state_after(&prompt.tokens) };
+        cache.store(context, prompt, run, true);
+        run.usage.prefill += started.elapsed();
+        Ok((leaning, likelihood))
+    }
+
+    /// Decodes a reply, passing its text to `sink` as it comes.
+    pub fn generate(
+        &mut self,
+        lane: Lane,
+        job: &Job,
+        run: &mut Run,
+        sink: &mut dyn FnMut(&str),
+    ) -> Result<Output, Error> {
+        let started = Instant::now();
+        let lane = &mut self.lanes[lane as usize];
+        let guessing = is_rewindable(&lane.model);
+        let mut decoder =
+            Decoder::new(job, &self.prompter, &mut self.grammars, &self.text_tokens, lane.max_tokens, sink)?;
+        let (mut context, _) = lane.load(job.prompt, run)?;
+        let mut prefill = None;
+        while !decoder.is_done() {
+            if let Some(logits) = context.logits_after(decoder.sequence()) {
+                decoder.step(&logits, || context.state_after(&job.prompt.tokens))?;
+                continue;
+            }
+            let guesses = if guessing { decoder.guesses() } else { Vec::new() };
+            (context, _) = lane.with_room(decoder.sequence().len() + guesses.len())?;
+            context.evaluate(decoder.sequence(), &guesses, run)?;
+            prefill.get_or_insert(started.elapsed());
+        }
+        run.usage.completion_tokens += decoder.sequence().len() - job.prompt.tokens.len();
+        let output = decoder.finish()?;
+        let (context, cache) = lane.with_room(0)?;
+        // After a refusal, the same prompt is asked for its text.
+        cache.store(context, job.prompt, run, !output.called && output.text.is_empty());
+        let prefill = prefill.unwrap_or_default();
+        run.usage.prefill += prefill;
+        run.usage.decode += started.elapsed() - prefill;
+        Ok(output)
+    }
+}
+
+/// The log-probability of the tokens at `words`, from one pass that also covers the rest of `prompt` if
+/// it can. The first is left out, since its logits lie inside the cached prefix.
+fn read_words(
+    context: &mut Context,
+    prompt: &[Token],
+    words: Range<usize>,
+    run: &mut Run,
+) -> Result<f32, Error> {
+    let scored = words.start + 1..words.end.min(words.start + MAX_OUTPUTS);
+    if scored.is_empty() {
+        return Ok(0.0);
+    }
+    let end = if prompt.len() - words.start <= BATCH_TOKENS { prompt.len() } else { scored.end };
+    let guess = |at: usize| Guess { token: prompt[at], open: at + 1 < scored.end || at + 1 == prompt.len() };
+    let rest: Vec<_> = (scored.start..end).map(guess).collect();
+    context.evaluate(&prompt[..scored.start], &rest, run)?;
+    let score = |at: usize| Some(context.logits_after(&prompt[..at])?.log_probability(prompt[at], None));
+    Ok(scored.map(score).sum::<Option<f32>>().context("the model gave no logits for the request")?)
+}
+
+/// Everything that a saved state depends on besides its tokens.
+fn state_identity(llm: &Llm, settings: &EngineSettings) -> Result<Digest> {
+    let file = std::fs::metadata(&llm.path)?;
+    let path = std::fs::canonicalize(&llm.path)?;
+    let model = format!("{path:?} {} {:?}", file.len(), file.modified()?);
+    let layout = format!("{} {:?} {}", settings.device, settings.kv_type, settings.flash_attention());
+    Ok(Digest::of([
+        &model,
+        &layout,
+        env!("CARGO_PKG_VERSION"),
+        crate::machine::measure::LLAMA_CPP_CRATE_VERSION,
+    ]))
+}
