@@ -2,40 +2,25 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 
-use crate::base::paths;
+use super::serve_settings::ServeSettings;
 use crate::base::settings::{Usage, list_or, one_or_many};
-use crate::base::text;
-use crate::callers::upstream::{self, Upstream};
-use crate::catalog::Catalog;
-use crate::llm::plan::{Plan, Shape, Wishes};
-use crate::llm::{Device, DeviceChoice, KvType, Prompter};
-use crate::machine::board::{self, Root};
-use crate::machine::budget::Budget;
-use crate::machine::measure::{self, Meter};
-use crate::machine::scheduling::{self, Cpus};
+use crate::base::{paths, text};
+use crate::callers::UpstreamSettings;
+use crate::llm::{DeviceChoice, KvType};
+use crate::machine::scheduling::Cpus;
 use crate::mcp;
-use crate::models::{self, Llm};
-use crate::policy::{Policy, Scopes};
-use crate::retrieval::Fusion;
-use crate::router::{Indexer, Options, Planner, Router, Strategy, Threshold, Thresholds};
+use crate::policy::{Phrase, Scopes, Threshold};
+use crate::router::Strategy;
 
 /// The version of the config file's format.
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const DEFAULT_PREFIX_DISK: ByteSize = ByteSize::gib(1);
-/// Decoding is bound by memory, so more threads than this only spin.
-const MAX_DEFAULT_THREADS: usize = 8;
 const MAX_THREADS: usize = 512;
-/// What a board sold with 8 GB reports as its total is a little over this.
-const LARGE_BOARD_BYTES: u64 = 6_500 << 20;
-const UNUSED_GPU: &str = "this binary was built without CUDA, so the Jetson's GPU stays idle; install the CUDA \
-    package for your JetPack or build with scripts/run, or set --device cpu if that is what you want";
 
 // Each field is at once a flag, an environment variable and a key of the config file.
 #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
@@ -126,17 +111,21 @@ pub struct Config {
     #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_CONFIG")]
     #[serde(skip)]
     pub config: Option<PathBuf>,
+    /// For tests: follow this script in place of a model, and load no weights
+    #[arg(long, global = true, hide = true, value_name = "FILE")]
+    #[serde(skip)]
+    pub script: Option<PathBuf>,
     #[command(flatten)]
     pub mcp: mcp::Settings,
     #[command(flatten)]
-    pub upstream: upstream::Settings,
+    pub upstream: UpstreamSettings,
     #[arg(skip)]
-    pub serve: crate::front::http::Settings,
+    pub serve: ServeSettings,
     /// The device's rates, which `shortlist tune` measures.
     #[arg(skip)]
-    prefill_tokens_per_s: Option<f32>,
+    pub(super) prefill_tokens_per_s: Option<f32>,
     #[arg(skip)]
-    decode_tokens_per_s: Option<f32>,
+    pub(super) decode_tokens_per_s: Option<f32>,
     #[arg(skip)]
     version: Option<i64>,
 }
@@ -164,14 +153,12 @@ impl Config {
         }
         let mut config: Self = toml::from_str(&source).with_context(named)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let files = [&mut config.tools, &mut config.values, &mut config.examples].into_iter().flatten();
-        files.chain(&mut config.sysfs_root).for_each(|path| *path = folder.join(&path));
-        config
-            .mcp
-            .files
-            .iter_mut()
-            .chain(&mut config.upstream.key_file)
-            .for_each(|path| *path = folder.join(&path));
+        let lists = [&mut config.tools, &mut config.values, &mut config.examples, &mut config.mcp.files];
+        let (serve, upstream) = (&mut config.serve, &mut config.upstream);
+        let singles =
+            [&mut config.sysfs_root, &mut upstream.key_file, &mut serve.api_key_file, &mut serve.log];
+        let files = lists.into_iter().flatten().chain(singles.into_iter().flatten());
+        files.for_each(|path| *path = folder.join(&path));
         for model in config.model.iter_mut().filter(|model| folder.join(model).is_file()) {
             *model = folder.join(&model).to_string_lossy().into();
         }
@@ -204,6 +191,7 @@ impl Config {
             cpus: self.cpus.or(file.cpus),
             nice: self.nice.or(file.nice),
             sysfs_root: self.sysfs_root.or(file.sysfs_root),
+            script: self.script,
             mcp: self.mcp.over(file.mcp),
             upstream: self.upstream.over(file.upstream),
             ..file
@@ -213,6 +201,7 @@ impl Config {
     fn check(&self) -> Result<()> {
         self.mcp.check()?;
         self.upstream.base()?;
+        self.serve.phrases.iter().try_for_each(Phrase::check)?;
         self.scopes.check(self.toolset.as_deref())?;
         ensure!(
             self.dense_weight.is_none_or(|w| (0.0..=1.0).contains(&w)),
@@ -228,139 +217,4 @@ impl Config {
         }
         Ok(())
     }
-
-    pub fn root(&self) -> Root {
-        Root::new(self.sysfs_root.clone())
-    }
-
-    /// The router's options where a request gives none.
-    pub fn options(&self) -> Result<Options> {
-        Ok(Options {
-            strategy: self.strategy.unwrap_or_default(),
-            budget: self.budget.map(NonZeroUsize::get),
-            top_k: only(&self.top_k, "--top-k")?.map(|k| k.get()),
-            fusion: self.dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
-            min_confidence: Thresholds::default().with(&self.min_confidence),
-            prefill_speedup: self
-                .prefill_tokens_per_s
-                .zip(self.decode_tokens_per_s)
-                .map(|(prefill, decode)| prefill / decode),
-            ..Options::default()
-        })
-    }
-
-    /// The tools of `--tools`. What had to be skipped or repaired goes to stderr.
-    pub fn catalog(&self) -> Result<Arc<Catalog>> {
-        let catalog = Catalog::load(&self.tools)?;
-        catalog.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
-        Ok(Arc::new(catalog))
-    }
-
-    pub fn indexer(&self) -> Result<Indexer> {
-        let policy = Policy::load(self.scopes.clone(), self.toolset.clone(), &self.examples, &self.values)?;
-        Indexer::load(
-            &models::embedder(self.embedder.as_deref())?,
-            policy,
-            Thresholds::default().with(&self.min_confidence),
-        )
-    }
-
-    pub fn select_device(&self) -> Result<Device> {
-        Device::select(self.device.unwrap_or_default())
-    }
-
-    /// Whether the hardware calls for the larger default model. Free memory plays no part, and on a
-    /// Jetson nor does whether CUDA came up this time.
-    pub fn is_accelerated(&self, device: &Device) -> bool {
-        let root = self.root();
-        let on_jetson =
-            cfg!(feature = "cuda") && self.device != Some(DeviceChoice::Cpu) && board::is_jetson(&root);
-        (*device != Device::Cpu || on_jetson) && board::memory(&root).total_bytes >= LARGE_BOARD_BYTES
-    }
-
-    pub fn model_name(&self) -> Result<Option<&str>> {
-        Ok(only(&self.model, "--model")?.map(String::as_str))
-    }
-
-    /// The language model, pulled if it is missing.
-    pub fn llm(&self, device: &Device) -> Result<Llm> {
-        models::llm(self.model_name()?, self.is_accelerated(device))
-    }
-
-    /// The server of `--upstream`, if there is one.
-    pub fn upstream(&self, meter: &Meter) -> Result<Option<Upstream>> {
-        let connect = |base| Upstream::new(base, &self.upstream, self.planner()?, meter.clone());
-        self.upstream.base()?.map(connect).transpose()
-    }
-
-    /// Reads the model's vocabulary, but not its weights.
-    pub fn planner(&self) -> Result<Arc<Planner>> {
-        let llm = self.llm(&self.select_device()?)?;
-        Ok(Arc::new(Planner::new(Arc::new(Prompter::load(&llm)?), llm.budget)))
-    }
-
-    /// Applies `--cpus` and `--nice`. Only threads that start afterwards follow them.
-    pub fn schedule(&self) -> Result<()> {
-        if let Some(cpus) = &self.cpus {
-            let unusable = cpus.confine()?;
-            if !unusable.is_empty() {
-                eprintln!("warning: --cpus: the cores {unusable:?} are offline or not allowed");
-            }
-        }
-        self.nice.map_or(Ok(()), scheduling::set_niceness)
-    }
-
-    /// Fits `llm` into the memory that there is now, or refuses it. Reads only the file's header.
-    pub fn plan(&self, llm: &Llm, device: Device) -> Result<Plan> {
-        let root = self.root();
-        let held = measure::held_memory_bytes().filter(|_| !root.is_simulated()).unwrap_or(0);
-        let bytes = |size: Option<ByteSize>| size.map(|size| size.as_u64());
-        let reserve = bytes(self.reserve).unwrap_or(0);
-        let budget = Budget::new(&board::memory(&root), held, bytes(self.memory), reserve);
-        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let wishes = Wishes {
-            device,
-            threads: self.threads.map_or(cores.min(MAX_DEFAULT_THREADS), NonZeroUsize::get),
-            context_tokens: self.ctx.map(NonZeroUsize::get),
-            kv_type: self.kv_type,
-            prefix_cache_bytes: bytes(self.prefix_cache),
-            prefix_disk_bytes: self.prefix_disk.unwrap_or(DEFAULT_PREFIX_DISK).as_u64(),
-            embedder_bytes: models::embedder_bytes(self.embedder.as_deref())?,
-            full_list_first: self.strategy == Some(Strategy::Full),
-        };
-        Ok(Plan::new(&llm.name, &Shape::read(&llm.path)?, &wishes, budget)?)
-    }
-
-    /// What makes this binary needlessly slow or unreliable here. Each is a cause, a semicolon, and a cure.
-    pub fn machine_warnings(&self) -> Vec<String> {
-        let root = self.root();
-        let wants_gpu = self.device != Some(DeviceChoice::Cpu);
-        let unused_gpu = wants_gpu && !cfg!(feature = "cuda") && board::is_jetson(&root);
-        let release = board::release(&root).and_then(board::Release::warning);
-        let others = [unused_gpu.then_some(UNUSED_GPU), release].into_iter().flatten().map(String::from);
-        board::kernels().warning().into_iter().chain(others).collect()
-    }
-
-    /// The model, pulled if it is missing, and its plan. Warnings about the machine go to stderr.
-    pub fn planned_llm(&self) -> Result<(Llm, Plan)> {
-        let device = self.select_device()?;
-        self.machine_warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
-        let llm = self.llm(&device)?;
-        let plan = self.plan(&llm, device)?;
-        Ok((llm, plan))
-    }
-
-    /// Loads the model. Its plan is printed only if memory is short.
-    pub fn router(&self, meter: Meter) -> Result<Router> {
-        let (llm, plan) = self.planned_llm()?;
-        if plan.reduced {
-            eprintln!("memory plan: {plan}");
-        }
-        Router::load(&llm, &plan.engine_settings(), meter)
-    }
-}
-
-fn only<'a, T>(values: &'a [T], flag: &str) -> Result<Option<&'a T>> {
-    ensure!(values.len() <= 1, Usage(format!("only `bench` takes several values of {flag}")));
-    Ok(values.first())
 }

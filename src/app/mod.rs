@@ -1,3 +1,39 @@
 //! The config, and the running router that is assembled from it.
+//!
+//! A [`Service`] answers requests for `ask` and the daemon alike. A [`Daemon`] adds what many clients need:
+//! a bounded queue, requests' own tools, warm-up and the log. Only `config` and `setup` see the whole config.
 
-pub mod config;
+mod admission;
+mod compare;
+mod config;
+mod daemon;
+mod error;
+mod events;
+mod execute;
+mod hidden;
+pub mod log;
+mod model;
+mod recorder;
+mod reload;
+mod reply;
+mod request_tools;
+mod serve_settings;
+mod served;
+mod service;
+mod setup;
+mod stats;
+mod tool_list;
+mod warm_up;
+mod worker;
+
+pub use self::config::Config;
+pub use self::daemon::{ChatRequest, Daemon};
+pub use self::error::Error;
+pub use self::events::{ChatEvent, Event};
+pub use self::reload::Reloader;
+pub use self::reply::{Executed, Reply};
+pub use self::serve_settings::ServeSettings;
+pub use self::served::Served;
+pub use self::service::{Compare, Job, Service};
+pub use self::tool_list::ToolList;
+pub use self::worker::Chore;

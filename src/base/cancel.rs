@@ -16,6 +16,10 @@ impl Cancel {
         Self { deadline: Some(deadline), ..Self::default() }
     }
 
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
     pub fn cancel(&self) {
         self.token.cancel();
     }

@@ -10,7 +10,8 @@ use super::suite::{Case, Suite};
 use super::trial::{Arm, Outcome, Share, Slot, Sweep, Trial, Variant};
 use crate::base::text::head;
 use crate::chat::Role;
-use crate::machine::measure::{Finish, Reading, peak_memory_bytes};
+use crate::machine::measure::{Reading, peak_memory_bytes};
+use crate::router::Finish;
 use crate::router::{Answer, Control, Options, Request, RouteError, Router, Strategy, Toolbox};
 
 /// A budget that leaves the length of a menu to `top_k` or to the oracle.
@@ -38,10 +39,11 @@ impl Bench<'_> {
     pub fn attempt(&self, router: &mut Router, slot: Slot, case: &Case) -> Result<Attempt> {
         let wanted: Vec<_> =
             case.tools().iter().filter_map(|tool| self.tools.iter().position(|t| t == tool)).collect();
-        let request =
-            Request { messages: case.messages.clone(), options: self.options(slot.variant, &wanted) };
-        let control = Control { cancel: interrupt().clone(), ..Control::default() };
-        let answered = router.answer(&self.toolbox, &request, control);
+        let request = Request {
+            conversation: case.messages.iter().cloned().collect(),
+            options: self.options(slot.variant, &wanted),
+        };
+        let answered = router.answer(&self.toolbox, &request, Control::new(interrupt()));
         let said = case.messages.iter().rfind(|message| message.role == Role::User);
         let mut trial = Trial {
             slot,
@@ -86,13 +88,13 @@ impl Bench<'_> {
         let strategy = match variant.strategy {
             _ if variant.sweep == Sweep::TopK => return unbounded,
             Arm::Oracle if !wanted.is_empty() => {
-                return Options { ranking: Some(wanted.into()), ..unbounded };
+                return Options { oracle: Some(wanted.into()), phrases: [].into(), ..unbounded };
             }
             // Retrieval always finds something, so even a perfect one leaves the model a tool to decline.
             Arm::Oracle | Arm::Routed => Strategy::Routed,
             Arm::Auto => Strategy::Auto,
             Arm::Menu => Strategy::Menu,
-            Arm::Full => Strategy::Full,
+            Arm::Full => return base.for_full_list(),
         };
         Options { strategy, ..base }
     }

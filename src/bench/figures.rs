@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::stats::{self, Estimate};
 use super::trial::{Outcome, Trial, group};
-use crate::machine::measure::{Prefix, Record};
+use crate::router::{Prefix, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]

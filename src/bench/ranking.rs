@@ -16,7 +16,7 @@ use super::suite::Suite;
 use super::trial::group;
 use crate::machine::measure::millis;
 use crate::retrieval::{Fusion, RankOptions};
-use crate::router::Toolbox;
+use crate::router::{Toolbox, rank};
 
 pub const CUTOFFS: [usize; 4] = [1, 3, 5, 10];
 const DEPTH: usize = 10;
@@ -177,8 +177,12 @@ pub fn run(suite: &Suite, toolbox: &Toolbox, store: &mut Store) -> Result<()> {
         let (case, started) = (&suite.cases[number], Instant::now());
         let tools = match method.fusion() {
             Some(fusion) => {
-                let ranking = toolbox.rank(&case.messages, &RankOptions { k: DEPTH, fusion })?;
-                ranking.candidates.iter().map(|candidate| candidate.tool).collect()
+                let ranking = rank(
+                    toolbox,
+                    &case.messages.iter().cloned().collect(),
+                    RankOptions { k: DEPTH, fusion },
+                )?;
+                ranking.whole.candidates.iter().map(|candidate| candidate.tool).collect()
             }
             None => {
                 let seed = store.results.header.settings.design.seed.wrapping_add(number as u64 + 1);

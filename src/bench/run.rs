@@ -17,7 +17,7 @@ use super::suite::Suite;
 use super::trial::{Arm, Slot, Sweep, Variant, group};
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::llm::Prefixes;
+use crate::llm::{Lane, Prefixes};
 use crate::machine::measure::millis;
 use crate::retrieval::Persist;
 use crate::router::{Control, Indexer, Options, Request, Router, Strategy};
@@ -162,23 +162,25 @@ impl<'a> Runner<'a> {
 
     fn stage(&mut self, stage: &Stage, blocks: &[Block]) -> Result<()> {
         let bench = self.bench(stage)?;
-        let messages = &self.suite.cases[typical_case(stage, self.suite)].messages;
-        self.router.forget_full_prefix();
+        let conversation =
+            self.suite.cases[typical_case(stage, self.suite)].messages.iter().cloned().collect();
+        let typical = &Request { conversation, options: self.options.clone() };
+        self.router.caller().keep_prefixes(Lane::Full, &Prefixes::default());
         if self.is_warmed(stage, blocks) {
-            self.warm_tools(&bench, stage, messages)?;
+            self.warm_tools(&bench, stage, typical)?;
         } else if stage.tools.len() > self.settings().warm {
             // The targets were warmed in smaller catalogs, and must not be the only warm tools here.
             self.router.forget_prefixes();
         }
-        self.router.keep_prefixes(&self.tool_prefixes);
+        self.router.caller().keep_prefixes(Lane::Short, &self.tool_prefixes);
         self.rehearse(&bench, stage);
-        let at_rest = self.router.prefixes();
+        let at_rest = self.router.caller().prefixes();
         for block in blocks {
             if block.variant.strategy == Arm::Full && block.variant.sweep != Sweep::Cold {
                 // What fails here fails again in each trial, which records it.
-                _ = self.router.warm_full(&bench.toolbox, messages, interrupt());
+                _ = self.router.warm(&bench.toolbox, None, typical, interrupt());
             }
-            self.router.keep_prefixes(&at_rest);
+            self.router.caller().keep_prefixes(Lane::Short, &at_rest);
             self.block(&bench, stage, block)?;
         }
         Ok(())
@@ -189,20 +191,20 @@ impl<'a> Runner<'a> {
             && blocks.iter().any(|block| matches!(block.variant.strategy, Arm::Auto | Arm::Routed))
     }
 
-    fn warm_tools(&mut self, bench: &Bench, stage: &Stage, messages: &[Message]) -> Result<()> {
+    fn warm_tools(&mut self, bench: &Bench, stage: &Stage, typical: &Request) -> Result<()> {
         let (catalog, size) = (stage.catalog, stage.tools.len());
         self.progress.begin(format!("warming {size} tools"));
-        self.router.keep_prefixes(&self.tool_prefixes);
+        self.router.caller().keep_prefixes(Lane::Short, &self.tool_prefixes);
         for (position, &tool) in stage.tools.iter().enumerate() {
             let started = Instant::now();
-            _ = self.router.warm_tool(&bench.toolbox, position, messages, interrupt());
+            _ = self.router.warm(&bench.toolbox, Some(position), typical, interrupt());
             check_interrupt()?;
             if let std::collections::hash_map::Entry::Vacant(first_time) = self.warm_ms.entry(tool) {
                 first_time.insert(millis(started.elapsed()));
                 self.progress.advance(TOOL_WORK);
             }
         }
-        self.tool_prefixes = self.router.prefixes();
+        self.tool_prefixes = self.router.caller().prefixes();
         let warm_ups = &mut self.store.results.header.warm_ups;
         warm_ups.retain(|old| (&*old.model, old.catalog, old.size) != (self.model, catalog, size));
         let ms = stage.tools.iter().map(|tool| self.warm_ms[tool]).sum();
@@ -213,11 +215,11 @@ impl<'a> Runner<'a> {
     /// An untimed request of no case. It pages the weights in, and caches what every prompt starts with.
     fn rehearse(&mut self, bench: &Bench, stage: &Stage) {
         let typical = &self.suite.cases[typical_case(stage, self.suite)].messages;
-        let messages = system_prompt(typical).cloned().chain([Message::new(Role::User, "Hello")]).collect();
+        let conversation =
+            system_prompt(typical).cloned().chain([Message::new(Role::User, "Hello")]).collect();
         let options =
             Options { strategy: Strategy::Auto, max_tokens: 1, fresh: true, ..self.options.clone() };
-        let control = Control { cancel: interrupt().clone(), ..Control::default() };
-        _ = self.router.answer(&bench.toolbox, &Request { messages, options }, control);
+        _ = self.router.answer(&bench.toolbox, &Request { conversation, options }, Control::new(interrupt()));
     }
 
     /// Saves each trial at once, or with a power sensor when the block's energy has settled.

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
 use serde_json::{Value, json};
 
 use super::plan::{Design, Stage};
@@ -13,42 +12,46 @@ use super::ranking;
 use super::run::{Runner, planned_trials};
 use super::store::{Header, Settings, Sitting, Store};
 use super::suite::Suite;
-use crate::app::config::Config;
 use crate::base::cancel::Cancel;
 use crate::base::digest::Digest;
 use crate::base::settings::Usage;
+use crate::callers::Local;
 use crate::llm::EngineSettings;
+use crate::machine::board::Root;
 use crate::machine::measure::{Conditions, Meter, Setup};
-use crate::models::{self, Llm};
+use crate::models::Llm;
+use crate::policy::Threshold;
 use crate::retrieval::{Fusion, Persist};
-use crate::router::{Indexer, Options, Router, Toolbox};
+use crate::router::{Indexer, Options, Toolbox};
 
 /// Runs without `--out` go under this folder, each in one named for its settings.
 const DEFAULT_FOLDER: &str = "bench-results";
 
-pub struct Session<'a> {
-    config: &'a Config,
+/// What a run measures, and the settings that its results depend on.
+pub struct Rig {
+    /// None of them is loaded yet. Without any, retrieval is measured alone.
+    pub llms: Vec<(Llm, EngineSettings)>,
+    pub indexer: Indexer,
+    pub options: Options,
+    pub root: Root,
+    pub thresholds: Vec<Threshold>,
+    pub value_files: Vec<PathBuf>,
+    /// The limits on memory and context that the user set, by name.
+    pub limits: BTreeMap<String, Value>,
+}
+
+pub struct Session {
+    rig: Rig,
     suite: Suite,
-    options: Options,
-    llms: Vec<(Llm, EngineSettings)>,
-    indexer: Indexer,
     toolbox: Toolbox,
     stages: Vec<Stage>,
     pub store: Store,
 }
 
-impl<'a> Session<'a> {
-    /// Plans the run and opens its folder. A design without strategies needs no language model.
-    pub fn open(
-        config: &'a Config,
-        suite: Suite,
-        design: Design,
-        options: Options,
-        warm: usize,
-        out: Option<&Path>,
-    ) -> Result<Self> {
-        let llms = if design.strategies.is_empty() { Vec::new() } else { llms(config)? };
-        let indexer = config.indexer()?;
+impl Session {
+    /// Plans the run and opens its folder.
+    pub fn open(rig: Rig, suite: Suite, design: Design, warm: usize, out: Option<&Path>) -> Result<Self> {
+        let Rig { llms, indexer, options, .. } = &rig;
         let toolbox = indexer.toolbox(suite.catalog.clone(), Persist::Disk, &Cancel::default())?;
         let hidden = suite.catalog.len() - toolbox.catalog().len();
         let advice = "bench needs them all, so give it a --config without `deny` or toolsets";
@@ -65,7 +68,7 @@ impl<'a> Session<'a> {
         );
         let settings = Settings {
             suite_sha256: suite.digest().to_string(),
-            policy_sha256: policy_digest(config, &toolbox).to_string(),
+            policy_sha256: policy_digest(&rig, &toolbox).to_string(),
             design,
             embedder: indexer.embedder().name().into(),
             dense_weight: if let Fusion::Weighted(weight) = options.fusion { Some(weight) } else { None },
@@ -77,7 +80,7 @@ impl<'a> Session<'a> {
                 .iter()
                 .map(|(llm, _)| Ok((llm.name.clone(), llm.sha256()?)))
                 .collect::<Result<_>>()?,
-            platform: platform(config, &llms)?,
+            platform: platform(&rig)?,
         };
         let folder = out.map_or(PathBuf::from(DEFAULT_FOLDER).join(settings.fingerprint()?), Path::to_owned);
         let header = Header {
@@ -94,18 +97,18 @@ impl<'a> Session<'a> {
             "no case wants a call, so there is nothing to retrieve"
         );
         let store = Store::open(&folder, header)?;
-        Ok(Self { config, suite, options, llms, indexer, toolbox, stages, store })
+        Ok(Self { rig, suite, toolbox, stages, store })
     }
 
     /// Does what is left to do. Whatever it finished is in the store, even if it fails.
     pub fn run(&mut self) -> Result<()> {
         interrupt();
         self.announce();
-        if self.llms.is_empty() && self.store.results.header.sittings.is_empty() {
+        if self.rig.llms.is_empty() && self.store.results.header.sittings.is_empty() {
             self.begin_sitting(Setup::default())?;
         }
         ranking::run(&self.suite, &self.toolbox, &mut self.store)?;
-        for (llm, engine) in self.llms.clone() {
+        for (llm, engine) in self.rig.llms.clone() {
             let results = &self.store.results;
             if results.trials.iter().filter(|trial| trial.slot.model == llm.name).count()
                 < results.header.planned_trials
@@ -122,7 +125,7 @@ impl<'a> Session<'a> {
         let mut cases: Vec<_> = self.stages.iter().flat_map(|stage| &stage.cases).collect();
         cases.sort();
         cases.dedup();
-        let (done, planned) = (results.trials.len(), results.header.planned_trials * self.llms.len());
+        let (done, planned) = (results.trials.len(), results.header.planned_trials * self.rig.llms.len());
         let work = match planned {
             0 => "retrieval alone".into(),
             _ => format!("{} of {} cases, {planned} trials", cases.len(), self.suite.cases.len()),
@@ -139,12 +142,18 @@ impl<'a> Session<'a> {
             threads: engine.threads,
             ..Setup::default()
         })?;
-        let router = Router::load(llm, engine, Meter::start(&self.config.root()))?;
-        let runner =
-            Runner::new(&llm.name, router, &self.suite, &self.indexer, &self.options, &mut self.store);
+        let router = Local::router(llm, engine, Meter::start(&self.rig.root))?;
+        let runner = Runner::new(
+            &llm.name,
+            router,
+            &self.suite,
+            &self.rig.indexer,
+            &self.rig.options,
+            &mut self.store,
+        );
         let ran = runner.run(&self.stages);
         if let Some(sitting) = self.store.results.header.sittings.last_mut() {
-            sitting.after = Some(Conditions::capture(&self.config.root(), setup));
+            sitting.after = Some(Conditions::capture(&self.rig.root, setup));
         }
         ran.and(self.store.save_header())
     }
@@ -152,7 +161,7 @@ impl<'a> Session<'a> {
     fn begin_sitting(&mut self, setup: Setup) -> Result<Setup> {
         let header = &mut self.store.results.header;
         let setup = Setup { seed: header.settings.design.seed, ..setup };
-        let before = Conditions::capture(&self.config.root(), setup.clone());
+        let before = Conditions::capture(&self.rig.root, setup.clone());
         header.sittings.push(Sitting {
             started: format!("{:.0}", jiff::Timestamp::now()),
             before,
@@ -162,51 +171,27 @@ impl<'a> Session<'a> {
     }
 }
 
-/// Every model is found and fitted into memory before the first one runs.
-fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
-    config.machine_warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
-    let device = config.select_device()?;
-    let named = config.model.iter().map(|spec| Some(spec.as_str()));
-    let mut llms = Vec::<(Llm, _)>::new();
-    for spec in named.chain(config.model.is_empty().then_some(None)) {
-        let mut llm = models::llm(spec, config.is_accelerated(&device))?;
-        if llms.iter().any(|(other, _)| other.name == llm.name) {
-            llm.name = format!("{} ({})", llm.name, llms.len() + 1);
-        }
-        let plan = config.plan(&llm, device.clone())?;
-        // No prefix comes from disk, so cold is cold; and the cache may grow to hold all that is warmed.
-        let mut engine = EngineSettings { prefix_disk_bytes: 0, ..plan.engine_settings() };
-        if config.prefix_cache.is_none() {
-            engine.prefix_cache_bytes += (plan.budget.bytes.saturating_sub(plan.total_bytes) / 2) as usize;
-        }
-        llms.push((llm, engine));
-    }
-    Ok(llms)
+fn policy_digest(rig: &Rig, toolbox: &Toolbox) -> Digest {
+    let rules = format!("{} {:?} {:?}", toolbox.catalog().digest(), toolbox.always(), rig.thresholds);
+    let values = rig.value_files.iter().map(|path| std::fs::read(path).unwrap_or_default());
+    let phrases =
+        (!rig.options.phrases.is_empty()).then(|| format!("{:?}", rig.options.phrases).into_bytes());
+    Digest::of(values.chain([rules.into_bytes()]).chain(phrases))
 }
 
-fn policy_digest(config: &Config, toolbox: &Toolbox) -> Digest {
-    let rules = format!("{} {:?} {:?}", toolbox.catalog().digest(), toolbox.always(), config.min_confidence);
-    let values = config.values.iter().map(|path| std::fs::read(path).unwrap_or_default());
-    Digest::of(values.chain([rules.into_bytes()]))
-}
-
-fn platform(config: &Config, llms: &[(Llm, EngineSettings)]) -> Result<BTreeMap<String, Value>> {
-    let now = Conditions::capture(&config.root(), Setup::default());
+fn platform(Rig { llms, root, limits, .. }: &Rig) -> Result<BTreeMap<String, Value>> {
+    let now = Conditions::capture(root, Setup::default());
     let engine = llms.first().map(|(_, engine)| engine);
-    let bytes = |size: Option<ByteSize>| size.map(|size| size.as_u64());
-    Ok(serde_json::from_value(json!({
+    let facts: BTreeMap<String, Value> = serde_json::from_value(json!({
         "board": now.board.or(now.cpu.name),
         "power_mode": now.power_mode,
         "simulated": now.simulated,
         "device": engine.map(|engine| engine.device.to_string()),
         "threads": engine.map(|engine| engine.threads),
         "kv_type": llms.iter().map(|(_, engine)| engine.kv_type).collect::<Vec<_>>(),
-        "ctx": config.ctx,
-        "memory": bytes(config.memory),
-        "reserve": bytes(config.reserve),
-        "prefix_cache": bytes(config.prefix_cache),
         "kernels": now.kernels.compiled,
         "shortlist": now.shortlist_version,
         "llama_cpp_crate": now.llama_cpp_crate_version,
-    }))?)
+    }))?;
+    Ok(facts.into_iter().chain(limits.clone()).collect())
 }

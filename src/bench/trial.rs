@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::chat::Call;
-use crate::machine::measure::Record;
+use crate::router::Record;
 
 /// What is compared: the router's strategies, and their ceiling.
 #[derive(

@@ -1,3 +1,9 @@
-//! The ways of getting calls and text out of a model.
+//! The implementations of `router::Caller`: a model on this device, one on another server, and a script.
 
-pub mod upstream;
+mod local;
+mod scripted;
+mod upstream;
+
+pub use self::local::Local;
+pub use self::scripted::{LengthCounter, Scripted};
+pub use self::upstream::{Settings as UpstreamSettings, Upstream};

@@ -17,11 +17,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
+use crate::app::Served;
 use crate::base::text;
 use crate::catalog::{Catalog, Tool};
-use crate::chat::{Message, Role};
-use crate::mcp::{Pool, Source, Status};
-use crate::router::{Options, Planner};
+use crate::chat::Conversation;
+use crate::mcp::{Pool, Status};
+use crate::router::{self, Options, Planner, Request};
 
 /// A host's model reads far more than a small local one.
 const DEFAULT_BUDGET_TOKENS: usize = 2000;
@@ -32,8 +33,7 @@ const MAX_QUOTED_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub struct Front {
-    pub source: Arc<dyn Source>,
-    pub pool: Option<Arc<Pool>>,
+    pub served: Arc<Served>,
     pub planner: Arc<Planner>,
     pub options: Options,
 }
@@ -124,18 +124,22 @@ impl Front {
     }
 
     fn search(&self, find: Find) -> Result<Value> {
-        let toolbox = self.source.toolbox()?;
+        let toolbox = self.served.latest()?;
         let top_k = find.k.map(NonZeroUsize::get).or(self.options.top_k).unwrap_or(DEFAULT_TOOLS);
         let budget =
             find.budget.map(NonZeroUsize::get).or(self.options.budget).unwrap_or(DEFAULT_BUDGET_TOKENS);
         let options =
             Options { top_k: Some(top_k.min(MAX_TOOLS)), budget: Some(budget), ..self.options.clone() };
-        let found = self.planner.search(&toolbox, &[Message::new(Role::User, find.query)], &options)?;
+        let found = router::search(
+            &self.planner,
+            &toolbox,
+            &Request { conversation: Conversation::of(find.query), options },
+        )?;
         let mut tools = Vec::new();
         for tool in found.tools {
             let mut entry = json!({"name": tool.name, "server": tool.server});
-            entry["description"] = tool.shown.description.into();
-            entry["inputSchema"] = tool.shown.parameters;
+            entry["description"] = tool.definition.description.into();
+            entry["inputSchema"] = tool.definition.parameters;
             if self.pool_for(self.resolve(toolbox.catalog(), &tool.name, tool.server.as_deref())?).is_err() {
                 entry["callable"] = false.into();
             }
@@ -155,8 +159,8 @@ impl Front {
 
     async fn call(&self, arguments: Value) -> Result<CallToolResult> {
         let call = Call::deserialize(arguments).context("the arguments of `call_tool` are invalid")?;
-        let source = self.source.clone();
-        let toolbox = spawn_blocking(move || source.toolbox()).await??;
+        let served = self.served.clone();
+        let toolbox = spawn_blocking(move || served.latest()).await??;
         let server = call.server.as_deref().filter(|server| !server.is_empty());
         let tool = self.resolve(toolbox.catalog(), &call.name, server)?;
         let arguments = match call.arguments {
@@ -187,7 +191,7 @@ impl Front {
 
     /// The host asks its user before a call, so no rule is needed. Where there are rules, they hold.
     fn pool_for(&self, tool: &Tool) -> Result<&Pool> {
-        let pool = self.pool.as_deref().filter(|pool| pool.serves(tool));
+        let pool = self.served.pool.as_deref().filter(|pool| pool.serves(tool));
         let pool =
             pool.with_context(|| format!("no MCP server runs {tool}; it comes from a catalog file"))?;
         let is_open = pool.settings.allow.is_empty() && !pool.settings.executes();
@@ -196,7 +200,7 @@ impl Front {
     }
 
     fn absent_servers(&self) -> impl Iterator<Item = Status> {
-        let servers = self.pool.iter().flat_map(|pool| pool.status());
+        let servers = self.served.pool.iter().flat_map(|pool| pool.status());
         servers.filter(|server| server.state != "ready" && server.tools == 0)
     }
 }

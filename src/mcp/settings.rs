@@ -89,15 +89,15 @@ impl Settings {
         self.allow.iter().filter(|rule| !tools.iter().any(|tool| matches(rule, tool.as_ref())))
     }
 
-    pub(super) fn max_steps(&self) -> usize {
+    pub fn max_steps(&self) -> usize {
         self.max_steps.map_or(5, NonZeroU32::get) as usize
     }
 
-    pub(super) fn max_result_bytes(&self) -> usize {
+    pub fn max_result_bytes(&self) -> usize {
         self.max_result.unwrap_or(ByteSize::kib(4)).as_u64() as usize
     }
 
-    pub(super) fn execute_timeout(&self) -> Duration {
+    pub fn execute_timeout(&self) -> Duration {
         seconds(self.execute_timeout, 120)
     }
 

@@ -6,37 +6,44 @@
 mod corrections;
 mod examples;
 mod pattern;
+mod phrases;
 mod scope;
+mod thresholds;
 mod values;
 mod watched;
-
-use std::path::PathBuf;
-
-use anyhow::Result;
 
 pub use self::corrections::{Correction, Corrections};
 pub use self::examples::{Examples, Lessons, Taught, side_file};
 pub use self::pattern::Pattern;
+pub use self::phrases::Phrase;
 pub use self::scope::Scopes;
+pub use self::thresholds::{Threshold, Thresholds};
 pub use self::values::{Binding, Grounding, ValueLists, Values};
 
-#[derive(Default)]
+use crate::catalog::Catalog;
+
 pub struct Policy {
     pub scopes: Scopes,
     /// The toolset of a request that selects none.
     pub toolset: Option<String>,
     pub examples: Examples,
     pub values: std::sync::Arc<ValueLists>,
+    pub thresholds: Thresholds,
+    pub phrases: Vec<Phrase>,
 }
 
 impl Policy {
-    pub fn load(
-        scopes: Scopes,
-        toolset: Option<String>,
-        examples: &[PathBuf],
-        values: &[PathBuf],
-    ) -> Result<Self> {
-        let examples = Examples::load(examples, &Corrections::in_state_dir())?;
-        Ok(Self { scopes, toolset, examples, values: ValueLists::load(values)?.into() })
+    /// A warning for each setting that names no tool of `catalog`, and so is probably misspelt.
+    pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
+        let idle = self.phrases.iter().filter(|phrase| matches!(phrase.call_in(catalog), Ok(None)));
+        [
+            self.scopes.warnings(catalog),
+            self.examples.current().warnings(catalog),
+            self.values.warnings(catalog),
+            self.thresholds.warnings(catalog),
+            idle.map(|phrase| format!("a phrase calls `{}`, which is not a served tool", phrase.call))
+                .collect(),
+        ]
+        .concat()
     }
 }

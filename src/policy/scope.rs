@@ -1,6 +1,7 @@
 //! Which tools are always offered, never offered, or offered only to a toolset. A denial outranks the rest.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -71,6 +72,13 @@ impl Scopes {
         let mut toolsets = self.members().filter(|(_, pattern)| pattern.matches(tool)).peekable();
         !self.deny.iter().any(|pattern| pattern.matches(tool))
             && (toolsets.peek().is_none() || toolsets.any(|(name, _)| Some(name) == toolset))
+    }
+
+    /// The tools of `catalog` that are offered under `toolset`.
+    pub fn apply(&self, catalog: &Arc<Catalog>, toolset: Option<&str>) -> anyhow::Result<Arc<Catalog>> {
+        let offered: Vec<_> =
+            catalog.tools().iter().filter(|tool| self.offers(tool, toolset)).cloned().collect();
+        Ok(if offered.len() == catalog.len() { catalog.clone() } else { Catalog::new(offered)?.into() })
     }
 
     pub fn is_always(&self, tool: &Tool) -> bool {

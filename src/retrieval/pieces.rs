@@ -93,12 +93,11 @@ pub(super) fn without_rejected_alternative(message: &str) -> &str {
     let is_rejection = |&offset: &usize| {
         words(standalone(&message[offset..])).next().is_some_and(|word| is_listed(word, "not"))
     };
-    last.filter(is_rejection).map_or(message, |offset| standalone(&message[..offset]))
+    last.filter(is_rejection).map_or(message, |offset| message[..offset].trim_end_matches(is_joint))
 }
 
 /// A run of pieces as a request by itself, without the words and marks that joined it to the others.
 pub(super) fn standalone(text: &str) -> &str {
-    let is_joint = |c: char| c.is_whitespace() || ",;，；、".contains(c);
     let mut text = text.trim_matches(is_joint);
     while let Some((first, rest)) = text.split_once(is_joint)
         && is_listed(first, CONJUNCTIONS)
@@ -106,6 +105,10 @@ pub(super) fn standalone(text: &str) -> &str {
         text = rest.trim_start_matches(is_joint);
     }
     text
+}
+
+fn is_joint(c: char) -> bool {
+    c.is_whitespace() || ",;，；、".contains(c)
 }
 
 /// Each offset outside quotes and brackets where a piece may end, and whether a sentence ends there.

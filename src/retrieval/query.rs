@@ -1,5 +1,7 @@
 //! What to search for, taken from a conversation. Its size is bounded, whatever the conversation's.
 
+use std::ops::Range;
+
 use super::pieces::without_rejected_alternative;
 use super::words::spoken;
 use crate::base::text::head;
@@ -13,8 +15,10 @@ const TURN_BYTES: usize = 200;
 const MAX_TURNS: usize = 8;
 const MAX_CALLS: usize = 16;
 
-pub(super) struct Query {
-    /// The last thing that the user said.
+pub(super) struct Query<'a> {
+    /// The last thing that the user said, whole.
+    words: &'a str,
+    /// What is searched for: those words, cut to size and without a closing ", not ...".
     pub request: String,
     /// The latest of the other turns, in order. System prompts and tool results are left out.
     pub context: String,
@@ -28,8 +32,8 @@ pub(super) struct Query {
     pub called_before: Vec<usize>,
 }
 
-impl Query {
-    pub fn of(messages: &[Message], catalog: &Catalog) -> Self {
+impl<'a> Query<'a> {
+    pub fn of(messages: &'a [Message], catalog: &Catalog) -> Self {
         let last_of = |role| messages.iter().rposition(|message| message.role == role);
         let position = last_of(Role::User).or(last_of(Role::System)).unwrap_or(0);
         let (before, rest) = messages.split_at(position);
@@ -42,6 +46,7 @@ impl Query {
         let asks =
             |message: &Message| message.role == Role::Assistant && message.content.contains(['?', '？', '؟']);
         Self {
+            words: request.trim(),
             request: without_rejected_alternative(&bounded(request)).to_owned(),
             context: context(before, since),
             is_reply: before.iter().rfind(|message| message.role != Role::System).is_some_and(asks),
@@ -49,6 +54,18 @@ impl Query {
             called_since: called(since, catalog),
             called_before: called_before.unwrap_or_default(),
         }
+    }
+
+    /// The user's own words for a span of `request`, with whatever the search left out of it.
+    pub fn own_words(&self, span: Range<usize>) -> &'a str {
+        let cut_length = bounded(self.words).len();
+        let first_end = head(self.words, MAX_REQUEST_BYTES / 2).len();
+        let place = |at: usize| match at {
+            _ if at >= self.request.len() => self.words.len(),
+            _ if at <= first_end => at,
+            _ => self.words.len() - (cut_length - at),
+        };
+        &self.words[place(span.start)..place(span.end)]
     }
 }
 

@@ -54,6 +54,7 @@ pub struct Candidate {
 /// One of several requests in a message, ranked by itself.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Clause {
+    /// In the user's own words.
     pub text: String,
     /// A call since the user's message has answered it.
     pub is_served: bool,
@@ -106,9 +107,10 @@ impl Index {
         for (request, is_served) in requests.into_iter().zip(served) {
             let own = &by_piece[request.piece];
             let mut scores = ranker.in_context(own.fused(options.fusion), own);
-            let text = standalone(&query.request[request.span]).to_owned();
-            self.favour_readers(&text, &mut scores);
-            adjust(&text, &mut scores);
+            let searched = standalone(&query.request[request.span.clone()]);
+            self.favour_readers(searched, &mut scores);
+            adjust(searched, &mut scores);
+            let text = standalone(query.own_words(request.span)).to_owned();
             clause_winners.push((winner(&scores).0, is_served));
             clauses.push(Clause { text, is_served, candidates: ranker.candidates(&scores, own) });
         }
@@ -123,7 +125,7 @@ impl Index {
 }
 
 struct Ranker<'a> {
-    query: &'a Query,
+    query: &'a Query<'a>,
     context: Option<&'a Scores>,
     options: &'a RankOptions,
 }

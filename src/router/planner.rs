@@ -1,62 +1,55 @@
 //! Fits ranked tools into a token budget, counted with the model's own tokenizer.
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use lru::LruCache;
+use clru::CLruCache;
 
-use super::shown::Detail;
-use super::{RouteError, Toolbox};
+use super::error::RouteError;
+use super::menu::{Menu, MenuEntry};
+use super::shorten::Detail;
+use super::toolbox::Toolbox;
 use crate::base::digest::Digest;
 use crate::base::paths;
+use crate::base::sync::lock;
 use crate::catalog::Catalog;
-use crate::chat::{Message, Role};
-use crate::llm::{Prompt, Prompter, ShownTool};
+use crate::llm::{Prompter, ToolDefinition};
 
 /// Tools whose token counts are remembered, at about 100 bytes each.
 const COUNTED_TOOLS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 /// Counting more tools than this delays a start noticeably, so their sum is kept on disk.
 const SLOW_TO_COUNT: usize = 200;
 
-#[derive(Clone, Debug)]
-pub struct MenuEntry {
-    /// A position in the catalog.
-    pub tool: usize,
-    pub shown: ShownTool,
-    pub tokens: usize,
+/// Counts tools in a model's vocabulary.
+pub trait TokenCounter: Send + Sync {
+    /// The tokens that `tool` adds to a list of tools.
+    fn tool_tokens(&self, tool: &ToolDefinition) -> Result<usize>;
+
+    /// Changes whenever a count could.
+    fn digest(&self) -> Digest;
 }
 
-/// The tools of one prompt, best first.
-#[derive(Clone, Debug, Default)]
-pub struct Menu {
-    pub entries: Vec<MenuEntry>,
-    /// Tools that were shortened or left out for their size.
-    pub warnings: Vec<String>,
-}
-
-impl Menu {
-    pub fn tokens(&self) -> usize {
-        self.entries.iter().map(|entry| entry.tokens).sum()
+impl TokenCounter for Prompter {
+    fn tool_tokens(&self, tool: &ToolDefinition) -> Result<usize> {
+        Prompter::tool_tokens(self, tool)
     }
 
-    /// The tools in the catalog's order, so that one set of tools is always one prefix.
-    pub fn shown(&self) -> Vec<ShownTool> {
-        let mut entries: Vec<_> = self.entries.iter().collect();
-        entries.sort_by_key(|entry| entry.tool);
-        entries.into_iter().map(|entry| entry.shown.clone()).collect()
+    fn digest(&self) -> Digest {
+        Prompter::digest(self)
     }
 }
 
+/// Makes menus. It needs a model's vocabulary, but not its weights.
 pub struct Planner {
-    prompter: Arc<Prompter>,
+    counter: Arc<dyn TokenCounter>,
     default_budget: usize,
-    counts: Mutex<LruCache<Digest, usize>>,
+    counts: Mutex<CLruCache<Digest, usize>>,
 }
 
 impl Planner {
-    pub fn new(prompter: Arc<Prompter>, default_budget: usize) -> Self {
-        Self { prompter, default_budget, counts: Mutex::new(LruCache::sparse(COUNTED_TOOLS)) }
+    pub fn new(counter: Arc<dyn TokenCounter>, default_budget: usize) -> Self {
+        Self { counter, default_budget, counts: Mutex::new(CLruCache::new(COUNTED_TOOLS)) }
     }
 
     pub fn default_budget(&self) -> usize {
@@ -66,29 +59,28 @@ impl Planner {
     /// The tokens that a whole tool adds to a prompt.
     pub fn tool_tokens(&self, catalog: &Catalog, tool: usize) -> Result<usize> {
         let key = Digest::of([&catalog.tools()[tool].digest.0[..], catalog.label(tool).as_bytes()]);
-        let counts = || self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let counts = || lock(&self.counts);
         if let Some(&tokens) = counts().get(&key) {
             return Ok(tokens);
         }
-        let tokens = self.prompter.tool_tokens(&show(catalog, tool, Detail::WHOLE))?;
+        let tokens = self.counter.tool_tokens(&define(catalog, tool, Detail::WHOLE))?;
         counts().put(key, tokens);
         Ok(tokens)
     }
 
     /// The tokens of every tool together. Only the first call for a catalog counts them.
     pub fn catalog_tokens(&self, toolbox: &Toolbox) -> Result<usize> {
-        let mut sums = toolbox.tokens.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(&(_, tokens)) = sums.iter().find(|(vocabulary, _)| *vocabulary == self.prompter.digest())
-        {
+        let mut sums = lock(&toolbox.tokens);
+        if let Some(&(_, tokens)) = sums.iter().find(|(vocabulary, _)| *vocabulary == self.counter.digest()) {
             return Ok(tokens);
         }
         let catalog = toolbox.catalog();
         let key = Digest::of([
             &catalog.digest().0[..],
-            &self.prompter.digest().0,
+            &self.counter.digest().0,
             env!("CARGO_PKG_VERSION").as_bytes(),
         ]);
-        let note = (toolbox.persistent && catalog.len() > SLOW_TO_COUNT)
+        let note = (toolbox.is_persistent() && catalog.len() > SLOW_TO_COUNT)
             .then(|| paths::cache_dir().join("tokens").join(key.to_string()));
         let tokens = match note.as_ref().and_then(|path| std::fs::read_to_string(path).ok()?.parse().ok()) {
             Some(tokens) => tokens,
@@ -100,7 +92,7 @@ impl Planner {
                 tokens
             }
         };
-        sums.push((self.prompter.digest(), tokens));
+        sums.push((self.counter.digest(), tokens));
         Ok(tokens)
     }
 
@@ -178,22 +170,15 @@ impl Planner {
     }
 
     /// Every tool, whole.
-    pub fn whole(&self, toolbox: &Toolbox) -> Result<Menu> {
-        let catalog = toolbox.catalog();
+    pub fn whole(&self, catalog: &Catalog) -> Result<Menu> {
         let entries = (0..catalog.len()).map(|tool| self.entry(catalog, tool)).collect::<Result<_>>()?;
         Ok(Menu { entries, warnings: Vec::new() })
-    }
-
-    pub(super) fn prompt(&self, toolbox: &Toolbox, messages: &[Message], menu: &Menu) -> Result<Prompt> {
-        let mut prompt = self.prompter.prompt(messages, &menu.shown())?;
-        prompt.persistent = toolbox.persistent && messages.iter().all(|message| message.role != Role::System);
-        Ok(prompt)
     }
 
     fn entry(&self, catalog: &Catalog, tool: usize) -> Result<MenuEntry> {
         Ok(MenuEntry {
             tool,
-            shown: show(catalog, tool, Detail::WHOLE),
+            definition: define(catalog, tool, Detail::WHOLE),
             tokens: self.tool_tokens(catalog, tool)?,
         })
     }
@@ -203,8 +188,8 @@ impl Planner {
         let mut entry = self.entry(catalog, tool)?;
         for detail in Detail::SHORTENED {
             if entry.tokens > room {
-                entry.shown = show(catalog, tool, detail);
-                entry.tokens = self.prompter.tool_tokens(&entry.shown)?;
+                entry.definition = define(catalog, tool, detail);
+                entry.tokens = self.counter.tool_tokens(&entry.definition)?;
             }
         }
         Ok(entry)
@@ -216,8 +201,8 @@ pub(super) fn most_tools(budget: usize) -> usize {
     budget / 16 + 1
 }
 
-fn show(catalog: &Catalog, tool: usize, detail: Detail) -> ShownTool {
-    detail.show(&catalog.tools()[tool], catalog.label(tool))
+fn define(catalog: &Catalog, tool: usize, detail: Detail) -> ToolDefinition {
+    detail.define(&catalog.tools()[tool], catalog.label(tool))
 }
 
 #[cfg(test)]
@@ -229,22 +214,23 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::chat::{Message, Role};
     use crate::models;
 
-    static PLANNER: LazyLock<Planner> = LazyLock::new(|| {
-        Planner::new(Arc::new(Prompter::load(&models::llm(None, false).unwrap()).unwrap()), 400)
-    });
+    static PROMPTER: LazyLock<Arc<Prompter>> =
+        LazyLock::new(|| Prompter::load(&models::llm(None, false).unwrap()).unwrap().into());
+    static PLANNER: LazyLock<Planner> = LazyLock::new(|| Planner::new(PROMPTER.clone(), 400));
     static ROBOT: LazyLock<Catalog> = LazyLock::new(|| {
         Catalog::load(&[concat!(env!("CARGO_MANIFEST_DIR"), "/examples/robot/tools.json").into()]).unwrap()
     });
 
     /// The tokens that `menu` really adds to a prompt that lists one other tool.
     fn growth(menu: &Menu) -> usize {
-        let other = show(&ROBOT, 0, Detail::WHOLE);
-        let count = |tools: &[ShownTool]| {
-            PLANNER.prompter.prompt(&[Message::new(Role::User, "Hi")], tools).unwrap().token_count()
+        let other = define(&ROBOT, 0, Detail::WHOLE);
+        let count = |tools: &[ToolDefinition]| {
+            PROMPTER.prompt(&[Message::new(Role::User, "Hi")], tools).unwrap().token_count()
         };
-        count(&[vec![other.clone()], menu.shown()].concat()) - count(&[other])
+        count(&[vec![other.clone()], menu.definitions()].concat()) - count(&[other])
     }
 
     proptest! {
@@ -273,7 +259,7 @@ mod tests {
             prop_assert_eq!(growth(&menu), menu.tokens());
             prop_assert!(ranked.get(tools.len()).is_none_or(|&next| menu.tokens() + whole(next) > budget));
             for entry in menu.entries.iter().filter(|entry| entry.tokens < whole(entry.tool)) {
-                let named = format!("`{}`", entry.shown.name);
+                let named = format!("`{}`", entry.definition.name);
                 prop_assert!(menu.warnings.iter().any(|w| w.contains(&named) && w.contains("shortened")));
             }
         }

@@ -1,15 +1,17 @@
 //! What front ends ask of the router, and what they get back.
 
-use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::record::Record;
 use crate::base::cancel::Cancel;
-use crate::chat::{Call, Message};
-use crate::llm::{self, Sampling};
-use crate::machine::measure::{Reading, Record};
+use crate::chat::{Call, Conversation};
+use crate::llm::Sampling;
+use crate::machine::measure::Reading;
+use crate::policy::{Phrase, Thresholds};
 use crate::retrieval::Fusion;
 
 /// What the prompt lists.
@@ -47,18 +49,11 @@ pub enum ToolChoice {
     /// Text, from a prompt without tools.
     None,
     Required,
-    /// A call of the tool at this position in the catalog. Retrieval is skipped.
-    Named(usize),
+    /// A call of the tool with this label. Retrieval is skipped.
+    Named(String),
 }
 
-/// A threshold for all tools, and others in its place for some, by name.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Thresholds {
-    pub all: f32,
-    pub by_tool: HashMap<String, f32>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Options {
     pub strategy: Strategy,
     /// Tokens for the menu. The model's default if absent.
@@ -66,12 +61,16 @@ pub struct Options {
     /// The most tools in the menu.
     pub top_k: Option<usize>,
     pub fusion: Fusion,
-    /// Positions in the catalog that stand in for retrieval's ranking, as a benchmark's oracle does.
-    pub ranking: Option<Vec<usize>>,
+    /// The right tools, which a benchmark's oracle puts in place of retrieval's ranking.
+    pub oracle: Option<Vec<usize>>,
     pub tool_choice: ToolChoice,
     pub parallel_calls: bool,
     /// The confidence below which a tool is not called.
     pub min_confidence: Thresholds,
+    /// Requests that get a fixed call, without the model.
+    pub phrases: Arc<[Phrase]>,
+    /// The model that the client named. Only an upstream server has more than one.
+    pub model: Option<String>,
     /// A JSON Schema for a text reply.
     pub format: Option<Value>,
     pub sampling: Sampling,
@@ -91,10 +90,12 @@ impl Default for Options {
             budget: None,
             top_k: None,
             fusion: Fusion::default(),
-            ranking: None,
+            oracle: None,
             tool_choice: ToolChoice::Auto,
             parallel_calls: true,
             min_confidence: Thresholds::default(),
+            phrases: Arc::default(),
+            model: None,
             format: None,
             sampling: Sampling::default(),
             stop: Vec::new(),
@@ -105,18 +106,53 @@ impl Default for Options {
     }
 }
 
+impl Options {
+    pub fn demands_a_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    /// The full list and the oracle show what the model does by itself, so examples and refusals stay out.
+    pub fn is_baseline(&self) -> bool {
+        self.strategy == Strategy::Full || self.oracle.is_some()
+    }
+
+    /// The same options for the full list, against which the other strategies are compared.
+    pub fn for_full_list(&self) -> Self {
+        Self { strategy: Strategy::Full, phrases: Arc::default(), ..self.clone() }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Request {
-    pub messages: Vec<Message>,
+    pub conversation: Conversation,
     pub options: Options,
 }
 
-/// How a caller follows and stops a request.
+impl Request {
+    /// The fixed phrases that the user has just said.
+    pub fn phrases(&self) -> impl Iterator<Item = &Phrase> {
+        let said = self.conversation.new_request();
+        self.options.phrases.iter().filter(move |phrase| said.is_some_and(|said| phrase.matches(said)))
+    }
+}
+
+/// How a front end follows and stops a request.
 #[derive(Default)]
 pub struct Control<'a> {
     pub cancel: Cancel,
     /// Gets the reply's text as it is decoded. Calls come only whole, in the answer.
     pub on_text: Option<&'a mut dyn FnMut(&str)>,
+}
+
+impl Control<'_> {
+    /// For a request whose text nobody follows.
+    pub fn new(cancel: &Cancel) -> Self {
+        Self { cancel: cancel.clone(), on_text: None }
+    }
+
+    pub fn send(&mut self, text: &str) {
+        self.on_text.iter_mut().for_each(|on_text| on_text(text));
+    }
 }
 
 #[derive(Clone, Serialize)]
@@ -129,37 +165,15 @@ pub struct Answer {
     pub reading: Option<Reading>,
 }
 
+impl fmt::Debug for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.record.fmt(f)
+    }
+}
+
 impl Answer {
     /// Waits for a lagging sensor, and puts its final figure in the record.
     pub fn settle(&mut self) {
         self.record.energy = self.reading.as_ref().and_then(Reading::settle);
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum RouteError {
-    #[error("the request was cancelled")]
-    Cancelled,
-    #[error("the prompt takes {prompt_tokens} tokens, which does not fit a context of {context_tokens}")]
-    DoesNotFit { prompt_tokens: usize, context_tokens: usize },
-    /// The request cannot be served as it stands.
-    #[error("{0}")]
-    BadRequest(String),
-    /// The model's reply broke a part of its schema that no grammar can express.
-    #[error("{0}")]
-    InvalidReply(String),
-    #[error("{0:#}")]
-    Internal(#[from] anyhow::Error),
-}
-
-impl From<llm::Error> for RouteError {
-    fn from(error: llm::Error) -> Self {
-        match error {
-            llm::Error::Cancelled => Self::Cancelled,
-            llm::Error::DoesNotFit { prompt_tokens, context_tokens } => {
-                Self::DoesNotFit { prompt_tokens, context_tokens }
-            }
-            llm::Error::Failed(cause) => Self::Internal(cause),
-        }
     }
 }

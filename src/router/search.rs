@@ -1,14 +1,16 @@
-//! Retrieval and budgeting without the model's weights.
+//! The rank and menu stages alone, for those who want tools found and not called.
 
-use std::collections::HashSet;
 use std::time::Instant;
 
 use serde::Serialize;
 
-use super::planner::{MenuEntry, most_tools};
-use super::{Options, Planner, RouteError, Toolbox};
-use crate::chat::Message;
-use crate::llm::ShownTool;
+use super::error::RouteError;
+use super::menu::MenuEntry;
+use super::planner::{Planner, most_tools};
+use super::rank::rank;
+use super::request::Request;
+use super::toolbox::Toolbox;
+use crate::llm::ToolDefinition;
 use crate::machine::measure::millis;
 use crate::retrieval::{Candidate, RankOptions};
 
@@ -35,42 +37,36 @@ pub struct FoundTool {
     pub tokens: usize,
     /// The definition that takes those tokens.
     #[serde(skip)]
-    pub shown: ShownTool,
+    pub definition: ToolDefinition,
 }
 
-impl Planner {
-    /// The best tools, up to `options.top_k` of them and within `options.budget`, and those always offered.
-    pub fn search(
-        &self,
-        toolbox: &Toolbox,
-        messages: &[Message],
-        options: &Options,
-    ) -> Result<Found, RouteError> {
-        let (started, catalog) = (Instant::now(), toolbox.catalog());
-        let k = options.top_k.or(options.budget.map(most_tools)).unwrap_or(DEFAULT_TOOLS);
-        // An always-offered tool needs its scores, however low it ranks.
-        let scored = if toolbox.always().is_empty() { k } else { catalog.len() };
-        let mut candidates =
-            toolbox.rank(messages, &RankOptions { k: scored, fusion: options.fusion })?.candidates;
-        let wanted = candidates
-            .iter()
-            .enumerate()
-            .filter(|(place, found)| *place < k || toolbox.always().contains(&found.tool));
-        let ranked = wanted.map(|(_, candidate)| candidate.tool);
-        let menu = self.menu_with_always(toolbox, ranked, options.budget.unwrap_or(usize::MAX))?;
-        let offered: HashSet<_> = menu.entries.iter().map(|entry| entry.tool).collect();
-        candidates.retain(|candidate| offered.contains(&candidate.tool));
-        let tokens = menu.tokens();
-        let found = |(entry, candidate): (MenuEntry, Candidate)| FoundTool {
-            name: catalog.tools()[entry.tool].name.clone(),
-            server: catalog.tools()[entry.tool].server.clone(),
-            score: candidate.score,
-            dense: candidate.dense,
-            bm25: candidate.lexical,
-            tokens: entry.tokens,
-            shown: entry.shown,
-        };
-        let tools = menu.entries.into_iter().zip(candidates).map(found).collect();
-        Ok(Found { tools, tokens, latency_ms: millis(started.elapsed()), warnings: menu.warnings })
-    }
+/// The best tools, up to `options.top_k` of them and within `options.budget`, and those always offered.
+pub fn search(planner: &Planner, toolbox: &Toolbox, request: &Request) -> Result<Found, RouteError> {
+    let (started, catalog, Request { conversation, options }) = (Instant::now(), toolbox.catalog(), request);
+    let k = options.top_k.or(options.budget.map(most_tools)).unwrap_or(DEFAULT_TOOLS);
+    // An always-offered tool needs its scores, however low it ranks.
+    let scored = if toolbox.always().is_empty() { k } else { catalog.len() };
+    let mut candidates =
+        rank(toolbox, conversation, RankOptions { k: scored, fusion: options.fusion })?.whole.candidates;
+    let ranked = candidates.iter().map(|candidate| candidate.tool).enumerate();
+    let wanted = ranked.filter(|(place, tool)| *place < k || toolbox.always().contains(tool));
+    let menu = planner.menu_with_always(
+        toolbox,
+        wanted.map(|(_, tool)| tool),
+        options.budget.unwrap_or(usize::MAX),
+    )?;
+    let offered: std::collections::HashSet<_> = menu.entries.iter().map(|entry| entry.tool).collect();
+    candidates.retain(|candidate| offered.contains(&candidate.tool));
+    let tokens = menu.tokens();
+    let found = |(entry, candidate): (MenuEntry, Candidate)| FoundTool {
+        name: catalog.tools()[entry.tool].name.clone(),
+        server: catalog.tools()[entry.tool].server.clone(),
+        score: candidate.score,
+        dense: candidate.dense,
+        bm25: candidate.lexical,
+        tokens: entry.tokens,
+        definition: entry.definition,
+    };
+    let tools = menu.entries.into_iter().zip(candidates).map(found).collect();
+    Ok(Found { tools, tokens, latency_ms: millis(started.elapsed()), warnings: menu.warnings })
 }

@@ -5,10 +5,9 @@ use std::collections::VecDeque;
 use serde_json::{Value, json};
 
 use crate::base::digest::Digest;
-use crate::catalog::Catalog;
 use crate::chat::{Call, Message, Role};
 use crate::llm::Sampling;
-use crate::router::{Menu, Request, ToolChoice};
+use crate::router::{Menu, Task};
 
 const MAX_NAME_BYTES: usize = 64;
 const HASH_DIGITS: usize = 8;
@@ -26,11 +25,11 @@ pub fn wire_name(label: &str) -> String {
 }
 
 /// Always streamed, since a server notices a departed client only when it writes.
-pub fn chat(model: &str, catalog: &Catalog, menu: &Menu, request: &Request) -> Value {
-    let options = &request.options;
+pub fn chat(model: &str, task: &Task, menu: &Menu, must_call: bool) -> Value {
+    let options = task.options;
     let mut body = json!({
         "model": model,
-        "messages": messages(catalog, &request.messages),
+        "messages": messages(task.conversation),
         "stream": true,
         "stream_options": {"include_usage": true},
     });
@@ -38,13 +37,12 @@ pub fn chat(model: &str, catalog: &Catalog, menu: &Menu, request: &Request) -> V
         body["max_tokens"] = options.max_tokens.into();
     }
     if !menu.entries.is_empty() {
-        let mut tools = menu.shown();
+        let mut tools = menu.definitions();
         tools.iter_mut().for_each(|tool| tool.name = wire_name(&tool.name));
         body["tools"] = tools.iter().map(|tool| tool.to_json()).collect();
         body["parallel_tool_calls"] = options.parallel_calls.into();
         // A named tool is alone in the menu, and llama-server knows no named choice.
-        body["tool_choice"] =
-            if options.tool_choice == ToolChoice::Auto { "auto" } else { "required" }.into();
+        body["tool_choice"] = if must_call { "required" } else { "auto" }.into();
     }
     if let Some(schema) = &options.format {
         body["response_format"] =
@@ -80,7 +78,7 @@ fn add_sampling(body: &mut Value, sampling: &Sampling) {
     }
 }
 
-fn messages(catalog: &Catalog, messages: &[Message]) -> Vec<Value> {
+fn messages(messages: &[Message]) -> Vec<Value> {
     let (mut made, mut unanswered) = (0, VecDeque::new());
     let turn = |message: &Message| {
         let mut turn = json!({"role": message.role, "content": message.content});
@@ -94,25 +92,19 @@ fn messages(catalog: &Catalog, messages: &[Message]) -> Vec<Value> {
             unanswered =
                 (made..made + message.calls.len()).map(|number| json!(format!("call{number:05}"))).collect();
             made += message.calls.len();
-            turn["tool_calls"] = message
-                .calls
-                .iter()
-                .zip(&unanswered)
-                .map(|(call, id)| past_call(catalog, call, id))
-                .collect();
+            turn["tool_calls"] =
+                message.calls.iter().zip(&unanswered).map(|(call, id)| past_call(call, id)).collect();
         }
         turn
     };
     messages.iter().map(turn).collect()
 }
 
-fn past_call(catalog: &Catalog, call: &Call, id: &Value) -> Value {
-    let label =
-        catalog.find(&call.name, call.server.as_deref()).map_or(&*call.name, |tool| catalog.label(tool));
+fn past_call(call: &Call, id: &Value) -> Value {
     // Servers fail a whole request over arguments that are no object.
     let arguments =
         if call.arguments.is_object() { call.arguments.clone() } else { json!({"raw": call.arguments}) };
-    json!({"id": id, "type": "function", "function": {"name": wire_name(label), "arguments": arguments.to_string()}})
+    json!({"id": id, "type": "function", "function": {"name": wire_name(&call.name), "arguments": arguments.to_string()}})
 }
 
 #[cfg(test)]

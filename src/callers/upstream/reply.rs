@@ -1,4 +1,4 @@
-//! Gathers the server's reply, passes on its text as it comes, and checks its calls.
+//! Gathers the server's reply, and passes on its text as it comes.
 
 use futures_util::StreamExt;
 use reqwest::header::CONTENT_TYPE;
@@ -7,12 +7,8 @@ use serde_json::Value;
 use sse_stream::SseStream;
 
 use super::body::wire_name;
-use super::{Error, MAX_BODY_BYTES, MAX_MESSAGE_BYTES, Upstream};
-use crate::base::text;
-use crate::catalog::{self, Catalog};
-use crate::chat::Call;
-use crate::machine::measure::{Finish, Prefix, Record};
-use crate::router::{Menu, Options, ToolChoice};
+use super::client::{Client, MAX_BODY_BYTES, faulty};
+use crate::router::{Control, Menu, Prefix, Proposal, ProposedCall, Record, RouteError};
 
 /// A token arrives in about 250 bytes of framing.
 const MAX_STREAM_BYTES: usize = 4 * MAX_BODY_BYTES;
@@ -37,65 +33,64 @@ struct PartialCall {
 
 impl Reply {
     pub async fn receive(
-        &mut self,
-        upstream: &Upstream,
+        client: &Client,
         response: Response,
-        on_text: &(dyn Fn(&str) + Sync),
-    ) -> Result<(), Error> {
-        let kind = response.headers().get(CONTENT_TYPE);
+        control: &mut Control<'_>,
+    ) -> Result<Self, RouteError> {
+        let (mut reply, kind) = (Self::default(), response.headers().get(CONTENT_TYPE));
         if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
-            self.stream(upstream, response, on_text).await?;
+            reply.stream(client, response, control).await?;
         } else {
-            self.add(upstream, &upstream.read(response).await?, on_text)?;
+            reply.add(client, &client.read(response).await?, control)?;
         }
-        match self.finish_reason {
-            Some(_) => Ok(()),
-            None => Err(Error::Faulty("ended its reply before it was complete".into())),
+        match reply.finish_reason {
+            Some(_) => Ok(reply),
+            None => Err(RouteError::bad_gateway("ended its reply before it was complete")),
         }
     }
 
     async fn stream(
         &mut self,
-        upstream: &Upstream,
+        client: &Client,
         response: Response,
-        on_text: &(dyn Fn(&str) + Sync),
-    ) -> Result<(), Error> {
+        control: &mut Control<'_>,
+    ) -> Result<(), RouteError> {
         let mut received = 0;
         let bounded = response.bytes_stream().map(move |chunk| {
-            let chunk = chunk.map_err(|error| super::faulty("broke off", error))?;
+            let chunk = chunk.map_err(|error| faulty("broke off", error))?;
             received += chunk.len();
-            let endless = || Error::Faulty(format!("sent more than {MAX_STREAM_BYTES} bytes"));
+            let endless = || RouteError::bad_gateway(format!("sent more than {MAX_STREAM_BYTES} bytes"));
             if received <= MAX_STREAM_BYTES { Ok(chunk) } else { Err(endless()) }
         });
         let mut events = SseStream::from_bytes_stream(bounded).boxed();
-        while let Some(event) = upstream.patiently(events.next()).await? {
+        while let Some(event) = client.patiently(events.next()).await? {
             match event.map_err(stream_error)?.data.as_deref().map(str::trim) {
                 Some("[DONE]") => break,
                 Some("") | None => {}
-                Some(data) => self.add(upstream, data.as_bytes(), on_text)?,
+                Some(data) => self.add(client, data.as_bytes(), control)?,
             }
         }
         Ok(())
     }
 
     /// Takes one chunk of a stream, or a whole reply.
-    fn add(&mut self, upstream: &Upstream, json: &[u8], on_text: &dyn Fn(&str)) -> Result<(), Error> {
+    fn add(&mut self, client: &Client, json: &[u8], control: &mut Control) -> Result<(), RouteError> {
         let chunk: Value = serde_json::from_slice(json).map_err(|_| {
-            Error::Faulty("did not answer with JSON; is --upstream an OpenAI-compatible API?".into())
+            RouteError::bad_gateway("did not answer with JSON; is --upstream an OpenAI-compatible API?")
         })?;
         if !chunk["error"].is_null() {
             let code = chunk["error"]["code"]
                 .as_u64()
                 .and_then(|code| StatusCode::from_u16(code.try_into().ok()?).ok());
             let status = code.unwrap_or(StatusCode::BAD_GATEWAY);
-            return Err(Error::Refused { status, message: upstream.message(&chunk), retry_after: None });
+            return Err(client.refusal(status, &chunk, None));
         }
         let choice = &chunk["choices"][0];
         let delta = choice.get("delta").unwrap_or(&choice["message"]);
         if let Some(text) =
             delta["content"].as_str().or(delta["refusal"].as_str()).filter(|text| !text.is_empty())
         {
-            on_text(text);
+            control.send(text);
             self.text += text;
         }
         delta["tool_calls"].as_array().into_iter().flatten().for_each(|part| self.add_call(part));
@@ -128,35 +123,16 @@ impl Reply {
         }
     }
 
-    /// The checked calls and the text. Fills in the record with what the server reported.
-    pub fn finish(
-        self,
-        catalog: &Catalog,
-        menu: &Menu,
-        options: &Options,
-        record: &mut Record,
-    ) -> Result<(Vec<Call>, String), Error> {
-        self.report(record);
+    /// The reply, with the figures that the server reported.
+    pub fn proposal(self, menu: &Menu) -> Proposal {
+        let calls = self.calls.iter().map(|call| call.proposed(menu)).collect();
+        let mut proposal = Proposal { calls, ..Proposal::default() };
+        self.report(&mut proposal.record);
+        proposal.note_menu(menu, proposal.record.prompt_tokens);
         if self.finish_reason.as_deref() == Some("length") {
-            record.finish = Finish::Length;
-            if !self.calls.is_empty() {
-                record.warnings.push("a call was cut off at the token limit, so none is returned".into());
-            }
-            return Ok((Vec::new(), self.text));
+            proposal.note_cut_off(!self.calls.is_empty());
         }
-        let mut calls: Vec<_> =
-            self.calls.iter().map(|call| call.checked(catalog, menu)).collect::<Result<_, _>>()?;
-        calls.truncate(if options.parallel_calls { usize::MAX } else { 1 });
-        if !calls.is_empty() {
-            record.finish = Finish::ToolCalls;
-        } else if matches!(options.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) {
-            return Err(Error::Faulty("answered in text, though a call was required".into()));
-        } else if let Some(schema) = &options.format {
-            let reply = serde_json::from_str(&self.text).map_err(|error| error.to_string());
-            let broken = |cause| Error::Faulty(format!("broke the response format: {cause}"));
-            reply.and_then(|reply| catalog::validate(schema, &reply)).map_err(broken)?;
-        }
-        Ok((calls, self.text))
+        Proposal { text: Some(self.text), ..proposal }
     }
 
     fn report(&self, record: &mut Record) {
@@ -165,6 +141,7 @@ impl Reply {
         if count(&usage["prompt_tokens"]).is_none() {
             record.warnings.push("the upstream server reported no token counts".into());
         }
+        record.call_format = "openai".into();
         record.prompt_tokens = count(&usage["prompt_tokens"]).unwrap_or(0);
         record.completion_tokens = count(&usage["completion_tokens"]).unwrap_or(0);
         let cached = count(&usage["prompt_tokens_details"]["cached_tokens"]).or(count(&timings["cache_n"]));
@@ -179,25 +156,21 @@ impl Reply {
 }
 
 impl PartialCall {
-    fn checked(&self, catalog: &Catalog, menu: &Menu) -> Result<Call, Error> {
-        let Some(entry) = menu.entries.iter().find(|entry| wire_name(&entry.shown.name) == self.name) else {
-            let name = text::head(&self.name, MAX_MESSAGE_BYTES);
-            return Err(Error::Faulty(format!("called {name:?}, which it was not offered")));
-        };
-        let tool = &catalog.tools()[entry.tool];
-        let broken = |cause| Error::Faulty(format!("made a call of {tool} that breaks its schema: {cause}"));
+    /// A name or arguments that make no sense stay as they were written, for `admit` to refuse.
+    fn proposed(&self, menu: &Menu) -> ProposedCall {
+        let mut labels = menu.entries.iter().map(|entry| &entry.definition.name);
+        let name = labels.find(|label| wire_name(label) == self.name).unwrap_or(&self.name).clone();
         let text = if self.arguments.trim().is_empty() { "{}" } else { &self.arguments };
-        let arguments = serde_json::from_str(text).map_err(|error| broken(error.to_string()))?;
-        tool.validate(&arguments).map_err(broken)?;
-        Ok(Call { name: tool.name.clone(), server: tool.server.clone(), arguments })
+        let arguments = serde_json::from_str(text).unwrap_or_else(|_| text.into());
+        ProposedCall { name, arguments, ..ProposedCall::default() }
     }
 }
 
-fn stream_error(error: sse_stream::Error) -> Error {
+fn stream_error(error: sse_stream::Error) -> RouteError {
     match error {
         sse_stream::Error::Body(cause) => {
-            cause.downcast().map_or_else(|other| Error::Faulty(other.to_string()), |own| *own)
+            cause.downcast().map_or_else(|other| RouteError::bad_gateway(other.to_string()), |own| *own)
         }
-        other => Error::Faulty(format!("sent a malformed stream: {other}")),
+        other => RouteError::bad_gateway(format!("sent a malformed stream: {other}")),
     }
 }

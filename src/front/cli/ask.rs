@@ -2,16 +2,15 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::answerer::{Answerer, shown};
+use super::asker::{Asker, call_text};
 use super::input::{Report, error_json, for_each_request, printable};
 use super::table::table;
-use crate::app::config::Config;
+use crate::app::{Compare, Config, Executed, Reloader, Reply};
 use crate::base::settings::Usage;
-use crate::machine::measure::{Finish, Outcome, Prefix, Record};
-use crate::mcp::Executed;
-use crate::router::{Answer, Options, Request, Strategy};
+use crate::router::{Answer, Options, Request};
+use crate::router::{Finish, Outcome, Prefix, Record};
 
 #[derive(clap::Args)]
 pub struct Ask {
@@ -34,20 +33,27 @@ impl Ask {
         let options = Options { max_tokens: self.max_tokens.get(), fresh: self.compare, ..config.options()? };
         let runs_twice = self.compare && config.mcp.executes();
         ensure!(!runs_twice, Usage("--compare with --execute would run each call twice".into()));
-        let mut answerer = Answerer::load(config)?;
-        answerer.meter.wait_for_idle();
-        for_each_request(self.request.clone(), self.json, |messages| {
-            let request = Request { messages, options: options.clone() };
+        let asker = Asker::load(config)?;
+        let _reloader = self
+            .request
+            .is_none()
+            .then(|| Reloader::start(&asker.service.served, None, || Ok(())))
+            .transpose()?;
+        asker.service.meter.wait_for_idle();
+        for_each_request(self.request.clone(), self.json, |conversation| {
+            let request = Request { conversation, options: options.clone() };
             if self.compare {
-                return compare(&mut answerer, request);
+                asker.service.meter.wait_for_idle();
+                return compared(asker.ask(&request, Compare::AsFound)?);
             }
-            let (answer, executed) = answer(&mut answerer, &request)?;
+            let Reply { answer, executed, .. } = asker.ask(&request, Compare::No)?;
+            let answer = checked(answer, executed.as_ref().is_some_and(|calls| !calls.is_empty()))?;
             if !self.json {
                 executed
                     .iter()
                     .flatten()
-                    .for_each(|executed| eprintln!("{}", printable(&progress(executed))));
-                eprintln!("{}", summary(&answer.record));
+                    .for_each(|executed| tracing::info!("{}", printable(&progress(executed))));
+                tracing::info!("{}", summary(&answer.record));
             }
             let mut json = serde_json::to_value(&answer)?;
             if let Some(executed) = executed {
@@ -58,17 +64,15 @@ impl Ask {
     }
 }
 
-fn answer(answerer: &mut Answerer, request: &Request) -> Result<(Answer, Option<Vec<Executed>>)> {
-    let (answer, executed) = answerer.answer(request)?;
+/// Prints the answer's warnings. One that was cut off with nothing to show for it is a failure.
+fn checked(answer: Answer, ran_calls: bool) -> Result<Answer> {
     let tokens = answer.record.completion_tokens;
     ensure!(
-        answer.record.finish != Finish::Length
-            || !answer.text.is_empty()
-            || executed.iter().flatten().count() > 0,
+        answer.record.finish != Finish::Length || !answer.text.is_empty() || ran_calls,
         "the model's call was cut off after {tokens} tokens; --max-tokens and --ctx set the limit"
     );
-    answer.record.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
-    Ok((answer, executed))
+    answer.record.warnings.iter().for_each(|warning| tracing::warn!("{}", printable(warning)));
+    Ok(answer)
 }
 
 fn progress(executed: &Executed) -> String {
@@ -77,21 +81,16 @@ fn progress(executed: &Executed) -> String {
     } else {
         executed.result.lines().next().unwrap_or_default()
     };
-    format!("{} -> {outcome}", shown(&executed.call))
+    format!("{} -> {outcome}", call_text(&executed.call))
 }
 
-fn compare(answerer: &mut Answerer, mut request: Request) -> Result<Report> {
-    // Each side waits for the sensor, so that neither is charged for the other.
-    let mut settled = |request: &Request| {
-        answerer.meter.wait_for_idle();
-        answer(answerer, request).map(|(mut answer, _)| {
-            answer.settle();
-            answer
-        })
-    };
-    let short = settled(&request)?;
-    request.options.strategy = Strategy::Full;
-    let full = settled(&request);
+fn compared(Reply { answer, baseline, .. }: Reply) -> Result<Report> {
+    let short = checked(answer, false)?;
+    let mut full = baseline
+        .context("the full list was not run")?
+        .map_err(Into::into)
+        .and_then(|full| checked(full, false));
+    full.iter_mut().for_each(Answer::settle);
     let mut json = serde_json::to_value(&short)?;
     let comparison = match &full {
         Ok(full) => {
@@ -111,7 +110,7 @@ fn compare(answerer: &mut Answerer, mut request: Request) -> Result<Report> {
 }
 
 fn reply(answer: &Answer) -> String {
-    let calls = answer.calls.iter().map(shown);
+    let calls = answer.calls.iter().map(call_text);
     let cut_off = (answer.record.finish == Finish::Length).then(|| "[cut off]".to_owned());
     let text = Some(answer.text.trim_end().to_owned()).filter(|text| !text.is_empty());
     text.into_iter().chain(calls).chain(cut_off).collect::<Vec<_>>().join("\n")

@@ -8,19 +8,21 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::input::printable;
 use super::table::table;
-use crate::app::config::Config;
+use crate::app::Config;
 use crate::base::settings::{Usage, list_or};
 use crate::bench::figures::Metric;
 use crate::bench::import::Import;
 use crate::bench::plan::{DecoyOrder, Design};
 use crate::bench::ranking::{Measure, Method};
 use crate::bench::report;
-use crate::bench::session::Session;
+use crate::bench::session::{Rig, Session};
 use crate::bench::store::Results;
 use crate::bench::suite::Suite;
 use crate::bench::summary::Summary;
 use crate::bench::trial::{Arm, Outcome};
 use crate::catalog::Catalog;
+use crate::llm::EngineSettings;
+use crate::models::{self, Llm};
 use crate::router::{Options, Strategy};
 
 const DEFAULT_SIZES: [usize; 6] = [5, 10, 25, 50, 100, usize::MAX];
@@ -119,7 +121,7 @@ impl Bench {
                 let import = Import::read(questions, answers.as_deref())?;
                 import.write(out)?;
                 for (reason, count) in &import.skipped {
-                    eprintln!("warning: {count} questions are left out: {reason}");
+                    tracing::warn!("{count} questions are left out: {reason}");
                 }
                 let (tools, cases) = (import.tools.len(), import.cases.len());
                 Ok(writeln!(io::stdout(), "{}: {tools} tools, {cases} cases", out.display())?)
@@ -139,7 +141,8 @@ impl Bench {
         let mut single = config.clone();
         single.top_k = top_k;
         let options = Options { max_tokens: self.max_tokens.get(), ..single.options()? };
-        let mut session = Session::open(config, suite, design, options, self.warm, self.out.as_deref())?;
+        let rig = rig(config, options, !design.strategies.is_empty())?;
+        let mut session = Session::open(rig, suite, design, self.warm, self.out.as_deref())?;
         let ran = session.run();
         let results = &session.store.results;
         let runs = Summary::of_runs(std::slice::from_ref(results));
@@ -159,7 +162,7 @@ impl Bench {
             }
             (None, None) => {
                 if !config.tools.is_empty() {
-                    eprintln!("warning: --tools needs --cases FILE, so the built-in example runs instead");
+                    tracing::warn!("--tools needs --cases FILE, so the built-in example runs instead");
                 }
                 Suite::example()?
             }
@@ -173,7 +176,7 @@ impl Bench {
     fn design(&self, config: &Config, suite: &Suite) -> Design {
         let all = suite.catalog.len();
         if self.sizes.iter().any(|&size| size > all && size != usize::MAX) {
-            eprintln!("warning: the catalog has only {all} tools; --decoys PATH pads it");
+            tracing::warn!("the catalog has only {all} tools; --decoys PATH pads it");
         }
         let sizes =
             rising(list_or(self.sizes.clone(), DEFAULT_SIZES.into()).into_iter().map(|size| size.min(all)));
@@ -216,6 +219,44 @@ impl Bench {
         strategies.retain(|&strategy| seen.insert(strategy));
         strategies
     }
+}
+
+fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
+    ensure!(config.script.is_none(), Usage("bench measures real models, so it takes no --script".into()));
+    let sizes =
+        [("memory", config.memory), ("reserve", config.reserve), ("prefix_cache", config.prefix_cache)];
+    let sizes = sizes.map(|(name, size)| (name.into(), size.map(|size| size.as_u64()).into()));
+    Ok(Rig {
+        llms: if needs_models { llms(config)? } else { Vec::new() },
+        indexer: config.indexer()?,
+        options,
+        root: config.root(),
+        thresholds: config.min_confidence.clone(),
+        value_files: config.values.clone(),
+        limits: sizes.into_iter().chain([("ctx".into(), serde_json::json!(config.ctx))]).collect(),
+    })
+}
+
+/// Every model is found and fitted into memory before the first one runs.
+fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
+    config.machine_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    let device = config.select_device()?;
+    let named = config.model.iter().map(|spec| Some(spec.as_str()));
+    let mut llms = Vec::<(Llm, _)>::new();
+    for spec in named.chain(config.model.is_empty().then_some(None)) {
+        let mut llm = models::llm(spec, config.is_accelerated(&device))?;
+        if llms.iter().any(|(other, _)| other.name == llm.name) {
+            llm.name = format!("{} ({})", llm.name, llms.len() + 1);
+        }
+        let plan = config.plan(&llm, device.clone())?;
+        // No prefix comes from disk, so cold is cold; and the cache may grow to hold all that is warmed.
+        let mut engine = EngineSettings { prefix_disk_bytes: 0, ..plan.engine_settings() };
+        if config.prefix_cache.is_none() {
+            engine.prefix_cache_bytes += (plan.budget.bytes.saturating_sub(plan.total_bytes) / 2) as usize;
+        }
+        llms.push((llm, engine));
+    }
+    Ok(llms)
 }
 
 fn publish(runs: &[Summary], folder: &Path) -> Result<()> {

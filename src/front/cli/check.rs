@@ -9,7 +9,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::printable;
-use crate::app::config::Config;
+use super::setup;
+use crate::app::Config;
 use crate::catalog::{Catalog, Tool};
 use crate::retrieval::{spoken, words};
 use crate::router::Toolbox;
@@ -91,8 +92,10 @@ struct Finding {
 
 impl Check {
     pub fn run(self, config: &Config) -> Result<()> {
-        let live = super::live_toolbox(config)?;
-        let (toolbox, planner) = (super::first_toolbox(&live)?, config.planner()?);
+        let served = setup::served(config)?;
+        let (all, planner) = (setup::toolbox(&served)?, config.planner(None)?);
+        // A tool that is out of scope confuses no model, so it is nobody's nearest neighbour here.
+        let toolbox = served.indexer.subset(&all, all.catalog().clone())?;
         let (catalog, budget) =
             (toolbox.catalog(), config.options()?.budget.unwrap_or(planner.default_budget()));
         let positions = || (0..catalog.len()).into_par_iter();
@@ -102,11 +105,10 @@ impl Check {
             positions().flat_map_iter(|tool| of_tool(catalog, tool, tokens[tool], budget)).collect();
         findings.extend(of_pairs(&toolbox)?);
         let general = |kind, message| Finding { kind, tools: Vec::new(), message, weight: 0.0 };
-        findings.extend(
-            toolbox.source().warnings().iter().map(|warning| general(Kind::Loading, warning.clone())),
-        );
+        findings
+            .extend(all.source().warnings().iter().map(|warning| general(Kind::Loading, warning.clone())));
         for server in
-            live.pool().iter().flat_map(|pool| pool.status()).filter(|server| server.state != "ready")
+            served.pool.iter().flat_map(|pool| pool.status()).filter(|server| server.state != "ready")
         {
             let cause = server.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
             findings.push(general(Kind::Server, format!("{server}{cause}")));

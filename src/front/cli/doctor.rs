@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::table::table;
-use crate::app::config::Config;
+use crate::app::Config;
 use crate::llm::plan::{Plan, Refusal};
 use crate::llm::{Device, DeviceChoice};
 use crate::machine::board::{self, Root};

@@ -6,15 +6,15 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use super::asker::Asker;
 use super::input::printable;
 use super::table::table;
-use crate::app::config::Config;
+use crate::app::{Compare, Config};
 use crate::base::text::head;
 use crate::catalog::Tool;
-use crate::chat::{Call, Message, Role};
-use crate::machine::measure::Meter;
+use crate::chat::{Call, Conversation};
 use crate::policy::{Correction, Corrections, side_file};
-use crate::router::{Control, Options, Request, Router, ToolChoice, Toolbox};
+use crate::router::{Options, Request, ToolChoice, Toolbox, search};
 
 const GENERATED: usize = 3;
 const MAX_PROMPTED_BYTES: usize = 1000;
@@ -80,14 +80,14 @@ impl ExamplesCommand {
 
 /// Examples name only the tool, so the model fills in the arguments.
 fn export(config: &Config) -> Result<()> {
-    let (toolbox, mut options) = (super::toolbox(config)?, config.options()?);
-    let mut router = config.router(Meter::start(&config.root()))?;
-    options.budget.get_or_insert(router.planner().default_budget());
+    let (asker, mut options) = (Asker::load(config)?, config.options()?);
+    let toolbox = asker.toolbox()?;
+    options.budget.get_or_insert(asker.service.model.planner.default_budget());
     for (position, tool) in toolbox.catalog().tools().iter().enumerate() {
         for text in &tool.examples {
-            match conversation(&mut router, &toolbox, position, text, &options) {
+            match conversation(&asker, &toolbox, toolbox.catalog().label(position), text, &options) {
                 Ok(line) => writeln!(io::stdout(), "{line}")?,
-                Err(error) => eprintln!("warning: {text:?} of {tool} is left out: {error:#}"),
+                Err(error) => tracing::warn!("{text:?} of {tool} is left out: {error:#}"),
             }
         }
     }
@@ -95,41 +95,38 @@ fn export(config: &Config) -> Result<()> {
 }
 
 fn conversation(
-    router: &mut Router,
+    asker: &Asker,
     toolbox: &Toolbox,
-    tool: usize,
+    label: &str,
     text: &str,
     options: &Options,
 ) -> Result<Value> {
-    let (catalog, messages) = (toolbox.catalog(), vec![Message::new(Role::User, text)]);
-    let mut menu = router.planner().search(toolbox, &messages, options)?.tools;
-    menu.iter().find(|found| found.shown.name == catalog.label(tool)).context("the menu lacks the tool")?;
+    let options =
+        Options { tool_choice: ToolChoice::Named(label.into()), parallel_calls: false, ..options.clone() };
+    let (catalog, request) = (toolbox.catalog(), Request { conversation: Conversation::of(text), options });
+    let mut menu = search(&asker.service.model.planner, toolbox, &request)?.tools;
+    menu.iter().find(|found| found.definition.name == label).context("the menu lacks the tool")?;
     // In the order of a prompt. In the ranking's, a model would learn to pick the first.
     menu.sort_by_cached_key(|found| catalog.find(&found.name, found.server.as_deref()));
-    let options = Options { tool_choice: ToolChoice::Named(tool), parallel_calls: false, ..options.clone() };
-    let answer = router.answer(toolbox, &Request { messages, options }, Control::default())?;
+    let answer = asker.ask(&request, Compare::No)?.answer;
     let Call { arguments, .. } = answer.calls.first().context("the model's call was cut off")?;
-    let function = json!({"name": catalog.label(tool), "arguments": arguments.to_string()});
+    let function = json!({"name": label, "arguments": arguments.to_string()});
     let call = json!({"id": "call_0", "type": "function", "function": function});
-    let tools = menu.into_iter().map(|found| found.shown).map(|shown| {
-        let function =
-            json!({"name": shown.name, "description": shown.description, "parameters": shown.parameters});
-        json!({"type": "function", "function": function})
-    });
+    let tools = menu.iter().map(|found| found.definition.to_json());
     let messages = json!([{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}]);
     Ok(json!({"messages": messages, "tools": tools.collect::<Value>()}))
 }
 
 fn generate(config: &Config) -> Result<String> {
-    let toolbox = super::toolbox(config)?;
-    let mut router = config.router(Meter::start(&config.root()))?;
+    let asker = Asker::load(config)?;
+    let toolbox = asker.toolbox()?;
     let mut examples = BTreeMap::new();
     for tool in toolbox.catalog().tools().iter().filter(|tool| tool.examples.is_empty()) {
         let key = tool.server.as_ref().map_or(tool.name.clone(), |server| format!("{server}/{}", tool.name));
-        let answer = router.answer(&toolbox, &request_for_examples(tool), Control::default());
-        match answer.map_err(anyhow::Error::from).and_then(|answer| Ok(serde_json::from_str(&answer.text)?)) {
+        let answer = asker.ask(&request_for_examples(tool), Compare::No);
+        match answer.and_then(|reply| Ok(serde_json::from_str(&reply.answer.text)?)) {
             Ok(texts) => _ = examples.insert(key, texts),
-            Err(error) => eprintln!("warning: no examples for {tool}: {error:#}"),
+            Err(error) => tracing::warn!("no examples for {tool}: {error:#}"),
         }
     }
     side_file(examples)
@@ -145,5 +142,5 @@ fn request_for_examples(tool: &Tool) -> Request {
     let sentence = json!({"type": "string", "minLength": 8, "maxLength": 120});
     let format = json!({"type": "array", "items": sentence, "minItems": GENERATED, "maxItems": GENERATED});
     let options = Options { tool_choice: ToolChoice::None, format: Some(format), ..Options::default() };
-    Request { messages: vec![Message::new(Role::User, prompt)], options }
+    Request { conversation: Conversation::of(prompt), options }
 }

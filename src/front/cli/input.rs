@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::{Value, json};
 
-use crate::chat::{Message, Role, parse_messages};
+use crate::chat::{Conversation, parse_messages};
 
 /// The longest request.
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -21,7 +21,7 @@ pub struct Report {
 pub fn for_each_request(
     argument: Option<String>,
     as_json: bool,
-    mut answer: impl FnMut(Vec<Message>) -> Result<Report>,
+    mut answer: impl FnMut(Conversation) -> Result<Report>,
 ) -> Result<()> {
     let single = argument.is_some();
     if !single && io::stdin().is_terminal() {
@@ -45,7 +45,7 @@ pub fn for_each_request(
             (Ok(report), false) => writeln!(out, "{}", printable(&report.text))?,
             (Err(error), true) => writeln!(out, "{}", error_json(&error))?,
             (Err(error), false) if single => return Err(error),
-            (Err(error), false) => eprintln!("error: line {number}: {error:#}"),
+            (Err(error), false) => tracing::error!("line {number}: {error:#}"),
         }
         out.flush()?;
     }
@@ -88,16 +88,16 @@ fn read_line(input: &mut impl BufRead) -> io::Result<Option<Result<String>>> {
 }
 
 /// A request is text, or a JSON object with `messages`.
-fn parse(line: &str) -> Result<Vec<Message>> {
+fn parse(line: &str) -> Result<Conversation> {
     let line = line.trim();
     ensure!(!line.is_empty(), "the request is empty");
     if !line.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}'])) {
-        return Ok(vec![Message::new(Role::User, line)]);
+        return Ok(Conversation::of(line));
     }
     let request: Value =
         serde_json::from_str(line).context("the request starts like JSON but is not valid")?;
     match request.get("messages") {
-        Some(messages) => parse_messages(messages),
+        Some(messages) => Ok(parse_messages(messages)?.into_iter().collect()),
         None => bail!("a JSON request needs `messages`"),
     }
 }

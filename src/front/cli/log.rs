@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::app::config::Config;
+use crate::app::Config;
+use crate::app::log::{Entry, LoggedCall, Reader};
 use crate::base::paths;
 use crate::catalog::{Catalog, Tool};
-use crate::front::http::Settings;
-use crate::front::http::log::{Entry, LoggedCall, Reader};
-use crate::machine::measure::Finish;
+use crate::router::Finish;
 
 /// Each column's name, and where an entry holds it.
 const COLUMNS: [(&str, &str); 25] = [
@@ -57,7 +56,7 @@ pub struct Log {
 
 impl Log {
     pub fn run(self, config: &Config) -> Result<()> {
-        let log = Reader::open(&self.log.unwrap_or_else(|| Settings::of_file(config).log_path()))?;
+        let log = Reader::open(&self.log.unwrap_or_else(|| config.serve.log_path()))?;
         if let Some(folder) = &self.suite {
             return write_suite(&log, config, folder);
         }
@@ -97,7 +96,7 @@ fn write_suite(log: &Reader, config: &Config, folder: &Path) -> Result<()> {
     let (tools_path, cases_path) = (folder.join("tools.json"), folder.join("cases.jsonl"));
     ensure!(!tools_path.exists() && !cases_path.exists(), "{} already holds a suite", folder.display());
     let catalog = Catalog::new([log.request_tools()?, config.catalog()?.tools().to_vec()].concat())?;
-    catalog.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    catalog.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let (mut cases, mut with_text, mut unknown) = (Vec::new(), 0, 0);
     log.for_each(|entry| {
         with_text += usize::from(entry.messages.is_some());
@@ -113,7 +112,7 @@ fn write_suite(log: &Reader, config: &Config, folder: &Path) -> Result<()> {
     ensure!(with_text > 0, "the log holds no requests' text; serve with --log-text to keep it");
     ensure!(!catalog.is_empty(), "the log holds no tools; add the --tools that were served");
     if unknown > 0 {
-        eprintln!("warning: {unknown} requests are left out, because --tools lacks a tool that they called");
+        tracing::warn!("{unknown} requests are left out, because --tools lacks a tool that they called");
     }
     ensure!(!cases.is_empty(), "no logged request was offered these tools and answered in full");
     let tools: Value = catalog.tools().iter().map(|tool| definition(tool)).collect();

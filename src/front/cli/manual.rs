@@ -4,9 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
-
-use super::Cli;
+use clap::Command;
 
 #[derive(clap::Args)]
 pub struct Man {
@@ -16,12 +14,12 @@ pub struct Man {
 }
 
 impl Man {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, command: Command) -> Result<()> {
         let Some(folder) = self.out else {
-            return Ok(clap_mangen::Man::new(Cli::command()).render(&mut io::stdout())?);
+            return Ok(clap_mangen::Man::new(command).render(&mut io::stdout())?);
         };
         std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+            .and_then(|()| clap_mangen::generate_to(command, &folder))
             .with_context(|| format!("cannot write to {}", folder.display()))
     }
 }
@@ -33,10 +31,10 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, mut command: Command) -> Result<()> {
         // The generator panics if a write fails.
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "shortlist", &mut script);
+        clap_complete::generate(self.shell, &mut command, "shortlist", &mut script);
         Ok(io::stdout().write_all(&script)?)
     }
 }

@@ -1,7 +1,7 @@
 //! The command line. Results go to stdout; progress and warnings go to stderr.
 
-mod answerer;
 mod ask;
+mod asker;
 mod bench;
 mod check;
 mod doctor;
@@ -12,21 +12,19 @@ mod manual;
 mod mcp;
 mod models;
 mod search;
-mod serve;
+mod setup;
 mod table;
 mod tune;
 
 use std::io;
 use std::process::ExitCode;
-use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::app::config::Config;
+use crate::app::{Config, ServeSettings};
 use crate::base::settings::Usage;
-use crate::mcp::{LiveToolbox, Pool, Source};
-use crate::router::Toolbox;
+use crate::front::http::Server;
 
 const MANUAL: &str = "\
 Settings come from flags, then from SHORTLIST_* variables such as SHORTLIST_MODEL, then from
@@ -55,7 +53,7 @@ enum Command {
     /// Be an MCP server on stdio, with one tool that finds tools and one that calls them
     Mcp,
     /// Serve OpenAI's and Ollama's protocols, and the dashboard
-    Serve(serve::Serve),
+    Serve(ServeSettings),
     /// Export the records that `serve` has logged
     Log(log::Log),
     /// Measure accuracy, latency, tokens and energy against the number of tools
@@ -87,7 +85,7 @@ pub fn run() -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    tracing::error!("{error:#}");
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
@@ -102,10 +100,13 @@ impl Cli {
             Command::Examples(examples) => examples.run(&config),
             Command::Doctor(doctor) => doctor.run(&config),
             Command::Tune(tune) => tune.run(&config),
-            Command::Man(man) => man.run(),
-            Command::Completions(completions) => completions.run(),
+            Command::Man(man) => man.run(Self::command()),
+            Command::Completions(completions) => completions.run(Self::command()),
             Command::Mcp => mcp::run(&config),
-            Command::Serve(serve) => serve.run(&config),
+            Command::Serve(flags) => {
+                let settings = config.serve_settings(flags)?;
+                Server::bind(&settings)?.run(&config.daemon(&settings)?)
+            }
             Command::Log(log) => log.run(&config),
             Command::Bench(bench) => bench.run(&config),
             Command::Models(models) => {
@@ -114,24 +115,4 @@ impl Cli {
             }
         }
     }
-}
-
-/// Indexes the configured tools, for a command that is of no use without any.
-fn toolbox(config: &Config) -> Result<Arc<Toolbox>> {
-    first_toolbox(&live_toolbox(config)?)
-}
-
-/// The same for a command that keeps the MCP servers running. It does not wait for them.
-fn live_toolbox(config: &Config) -> Result<LiveToolbox> {
-    let has_source = !config.tools.is_empty() || !config.mcp.files.is_empty();
-    ensure!(has_source, Usage("no tools were given; add --tools PATH or --mcp FILE".into()));
-    let (files, pool) = (config.catalog()?, Pool::start(&config.mcp)?);
-    pool.iter().try_for_each(Pool::stop_on_signal)?;
-    Ok(LiveToolbox::new(files, pool, config.indexer()?))
-}
-
-fn first_toolbox(tools: &LiveToolbox) -> Result<Arc<Toolbox>> {
-    let toolbox = tools.toolbox()?;
-    ensure!(!toolbox.catalog().is_empty(), "there are no tools to choose from");
-    Ok(toolbox)
 }

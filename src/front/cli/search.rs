@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use anyhow::Result;
 
 use super::input::{Report, for_each_request, printable};
+use super::setup;
 use super::table::table;
-use crate::app::config::Config;
-use crate::router::Found;
+use crate::app::Config;
+use crate::router::{Found, Request, search};
 
 #[derive(clap::Args)]
 pub struct Search {
@@ -25,11 +26,11 @@ impl Search {
     pub fn run(self, config: &Config) -> Result<()> {
         let mut options = config.options()?;
         options.top_k = self.k.map(NonZeroUsize::get).or(options.top_k);
-        let toolbox = super::toolbox(config)?;
-        let planner = config.planner()?;
-        for_each_request(self.query, self.json, |messages| {
-            let found = planner.search(&toolbox, &messages, &options)?;
-            found.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+        let toolbox = setup::toolbox(&*setup::served(config)?)?;
+        let planner = config.planner(None)?;
+        for_each_request(self.query, self.json, |conversation| {
+            let found = search(&planner, &toolbox, &Request { conversation, options: options.clone() })?;
+            found.warnings.iter().for_each(|warning| tracing::warn!("{}", printable(warning)));
             Ok(Report { json: serde_json::to_value(&found)?, text: listing(&found) })
         })
     }

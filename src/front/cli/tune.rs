@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::table::table;
-use crate::app::config::Config;
+use crate::app::Config;
 use crate::base::paths;
 use crate::base::text;
 use crate::llm::{BATCHES, Engine};

@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use axum::extract::{FromRequest, Request};
-use axum::http::header;
+use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::error::ApiError;
-use super::tools::ToolList;
+use crate::app::ToolList;
 use crate::base::text::head;
 use crate::llm::Sampling;
-use crate::router::{Options, Strategy, Threshold};
+use crate::policy::Threshold;
+use crate::router::{Options, Strategy};
 
 pub const MAX_BODY_BYTES: usize = 4 << 20;
 const BODY_TIME: Duration = Duration::from_secs(15);
@@ -48,13 +49,15 @@ impl<S: Sync> FromRequest<S> for Body {
 
 /// A body within the limits on size and time.
 pub async fn bytes(request: Request) -> Result<Vec<u8>, ApiError> {
-    tokio::time::timeout(BODY_TIME, read(request))
-        .await
-        .map_err(|_| ApiError::SlowBody(BODY_TIME.as_secs()))?
+    tokio::time::timeout(BODY_TIME, read(request)).await.map_err(|_| {
+        let message = format!("the request's body did not arrive within {} s", BODY_TIME.as_secs());
+        ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_body", message)
+    })?
 }
 
 async fn read(request: Request) -> Result<Vec<u8>, ApiError> {
-    let too_large = ApiError::TooLarge(MAX_BODY_BYTES);
+    let message = format!("the request's body is over the limit of {MAX_BODY_BYTES} bytes");
+    let too_large = ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message);
     let length = request.headers().get(header::CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
     if length.is_some_and(|length: usize| length > 4 * MAX_BODY_BYTES) {
         return Err(too_large);

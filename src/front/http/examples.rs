@@ -9,44 +9,40 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::error::ApiError;
-use super::{Gateway, tools};
+use crate::app::{Daemon, Error};
 use crate::policy::{Correction, Corrections};
 
 type Reply = Result<Json<Value>, ApiError>;
 
-pub async fn list(State(gateway): State<Arc<Gateway>>) -> Reply {
-    with_store(&gateway, |store| Ok(json!({"examples": store.list().map_err(failed)?}))).await
+pub async fn list(State(daemon): State<Arc<Daemon>>) -> Reply {
+    with_store(&daemon, |store| Ok(json!({"examples": store.list()?}))).await
 }
 
 /// The tool must be a served one or among the body's `tools`, unless there are neither.
-pub async fn add(State(gateway): State<Arc<Gateway>>, body: Body) -> Reply {
+pub async fn add(State(daemon): State<Arc<Daemon>>, body: Body) -> Reply {
     let correction = Correction::deserialize(&body.fields).map_err(ApiError::bad)?;
-    let served = gateway.tools.served().source().clone();
-    with_store(&gateway, move |store| {
-        let joined =
-            body.tools.map(|list| tools::joined(&list, &served)).transpose().map_err(ApiError::bad)?;
+    let served = daemon.service.served.current().all.source().clone();
+    with_store(&daemon, move |store| {
+        let joined = body.tools.map(|list| list.joined(&served)).transpose().map_err(Error::bad_request)?;
         let catalog = joined.as_ref().map_or(&*served, |(catalog, _)| catalog);
-        let correction =
-            correction.checked(Some(catalog).filter(|catalog| !catalog.is_empty())).map_err(ApiError::bad)?;
-        store.add(correction.clone()).map_err(failed)?;
+        let correction = correction
+            .checked(Some(catalog).filter(|catalog| !catalog.is_empty()))
+            .map_err(Error::bad_request)?;
+        store.add(correction.clone())?;
         Ok(json!({"added": correction}))
     })
     .await
 }
 
-pub async fn remove(State(gateway): State<Arc<Gateway>>, body: Body) -> Reply {
+pub async fn remove(State(daemon): State<Arc<Daemon>>, body: Body) -> Reply {
     let text =
         body.fields["text"].as_str().ok_or(ApiError::bad("`text` must be the request to forget"))?.to_owned();
-    with_store(&gateway, move |store| Ok(json!({"removed": store.remove(&text).map_err(failed)?}))).await
+    with_store(&daemon, move |store| Ok(json!({"removed": store.remove(&text)?}))).await
 }
 
 async fn with_store(
-    gateway: &Gateway,
-    work: impl FnOnce(Corrections) -> Result<Value, ApiError> + Send + 'static,
+    daemon: &Daemon,
+    work: impl FnOnce(Corrections) -> Result<Value, Error> + Send + 'static,
 ) -> Reply {
-    gateway.lookups.admit()?.blocking(|_| work(Corrections::in_state_dir())).await.map(Json)
-}
-
-fn failed(error: anyhow::Error) -> ApiError {
-    ApiError::Internal(format!("{error:#}"))
+    Ok(Json(daemon.lookups.admit()?.blocking(|_| work(Corrections::in_state_dir())).await?))
 }

@@ -13,8 +13,9 @@ use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use subtle::ConstantTimeEq;
 
+use super::dashboard;
 use super::error::ApiError;
-use super::{Gateway, Settings, dashboard};
+use crate::app::{Daemon, Error, ServeSettings};
 use crate::base::digest::Digest;
 use crate::base::text::{head, read_text};
 
@@ -30,7 +31,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &ServeSettings) -> Result<Self> {
         let read_key = |path: &std::path::PathBuf| {
             let text = read_text(path, MAX_KEY_FILE_BYTES)?;
             let key = text.trim();
@@ -57,7 +58,7 @@ impl Guard {
             return Ok(());
         }
         let host = head(host, QUOTED_BYTES);
-        Err(ApiError::Forbidden(format!("the host {host:?} is not allowed; --allow-host adds one")))
+        Err(forbidden(format!("the host {host:?} is not allowed; --allow-host adds one")))
     }
 
     /// Returns the origin if it is a foreign one that is allowed.
@@ -72,7 +73,7 @@ impl Guard {
             return Ok(None);
         }
         let origin = head(origin, QUOTED_BYTES);
-        Err(ApiError::Forbidden(format!("the origin {origin:?} is not allowed; --allow-origin adds one")))
+        Err(forbidden(format!("the origin {origin:?} is not allowed; --allow-origin adds one")))
     }
 
     /// Without a key of our own any token passes, since clients send a dummy.
@@ -81,7 +82,7 @@ impl Guard {
         let sent = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let token = sent.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
         let is_right = token.is_some_and(|token| Digest::of([token.trim()]).0.ct_eq(&key.0).into());
-        if is_right { Ok(()) } else { Err(ApiError::Unauthorized) }
+        if is_right { Ok(()) } else { Err(unauthorized()) }
     }
 
     fn check_source(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, ApiError> {
@@ -91,21 +92,35 @@ impl Guard {
     }
 }
 
+fn forbidden(message: String) -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, "forbidden", message)
+}
+
+fn unauthorized() -> ApiError {
+    let message = "this server needs its API key, sent as `Authorization: Bearer KEY`";
+    let error = ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message);
+    error.with_header(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+}
+
 fn host_name(host: &str) -> Option<String> {
     let authority: Authority = host.parse().ok().filter(|_| !host.contains('@'))?;
     Some(authority.host().trim_end_matches('.').to_ascii_lowercase())
 }
 
-pub async fn guard(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+pub async fn guard(
+    State((guard, daemon)): State<(Arc<Guard>, Arc<Daemon>)>,
+    request: Request,
+    next: Next,
+) -> Response {
     let uri = request.uri().clone();
-    let (outcome, foreign) = match gateway.guard.check_source(request.headers()) {
+    let (outcome, foreign) = match guard.check_source(request.headers()) {
         Err(error) => (Err(error), None),
         Ok(Some(origin)) if request.method() == Method::OPTIONS => (Ok(preflight(&request)), Some(origin)),
-        Ok(foreign) => (serve(&gateway.guard, request, next).await, foreign),
+        Ok(foreign) => (serve(&guard, request, next).await, foreign),
     };
     let mut response = outcome.unwrap_or_else(IntoResponse::into_response);
-    if let Some(error) = response.extensions_mut().remove::<Arc<ApiError>>() {
-        gateway.recorder.stats.count_error(error.status_and_code().1);
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        daemon.recorder.stats.count_error(error.code);
         response = error.response(uri.path());
     }
     let headers = response.headers_mut();
@@ -123,7 +138,7 @@ async fn serve(guard: &Guard, request: Request, next: Next) -> Result<Response, 
     if path != "/health" && !dashboard::is_asset(path) {
         guard.check_key(request.headers())?;
     }
-    AssertUnwindSafe(next.run(request)).catch_unwind().await.map_err(|_| ApiError::panicked())
+    AssertUnwindSafe(next.run(request)).catch_unwind().await.map_err(|_| Error::panicked().into())
 }
 
 fn preflight(request: &Request) -> Response {

@@ -9,50 +9,50 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::Gateway;
 use super::body::{self, Body};
 use super::error::ApiError;
-use super::mcp::Offers;
-use crate::chat::{Message, Role, parse_messages};
+use crate::app::{Daemon, Error};
+use crate::chat::{Conversation, parse_messages};
 use crate::retrieval::Embedder;
-use crate::router::{Found, Options};
+use crate::router::{self, Found, Options, Request};
 
 const MAX_INPUTS: usize = 256;
 /// Texts embedded between two checks for cancellation.
 const BATCH: usize = 8;
 
-pub async fn search(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Json<Found>, ApiError> {
-    let (messages, options) = query(&body.fields, &gateway.options).map_err(ApiError::bad)?;
+pub async fn search(State(daemon): State<Arc<Daemon>>, body: Body) -> Result<Json<Found>, ApiError> {
+    let request = query(&body.fields, &daemon.service.options).map_err(ApiError::bad)?;
     let toolset = body.toolset().map_err(ApiError::bad)?;
-    let ticket = gateway.lookups.admit()?;
-    let (offer, _) = gateway
-        .tools
-        .offer(body.tools.as_ref(), Offers::all(gateway.tools.served()), toolset, &ticket)
+    let ticket = daemon.lookups.admit()?;
+    let all = daemon.service.served.current().all;
+    let offer = daemon
+        .request_tools
+        .offer(body.tools.as_ref(), all.clone(), all.source().clone(), toolset, &ticket)
         .await?;
     if offer.toolbox.catalog().is_empty() {
         return Err(ApiError::bad("there are no tools to search: send `tools`, or serve with --tools"));
     }
     let search = move |_: &_| {
-        let _busy = gateway.meter.begin();
-        let mut found = gateway.planner.search(&offer.toolbox, &messages, &options)?;
+        let _busy = daemon.service.meter.begin();
+        let mut found = router::search(&daemon.service.model.planner, &offer.toolbox, &request)?;
         found.warnings.extend(offer.warnings);
         Ok(Json(found))
     };
-    ticket.blocking(search).await
+    Ok(ticket.blocking(search).await?)
 }
 
-fn query(fields: &Value, defaults: &Options) -> Result<(Vec<Message>, Options)> {
-    let messages = match (fields["query"].as_str(), &fields["messages"]) {
-        (Some(query), _) if !query.trim().is_empty() => vec![Message::new(Role::User, query)],
+fn query(fields: &Value, defaults: &Options) -> Result<Request> {
+    let conversation = match (fields["query"].as_str(), &fields["messages"]) {
+        (Some(query), _) if !query.trim().is_empty() => Conversation::of(query),
         (_, Value::Null) => bail!("a search needs text in `query`, or `messages`"),
-        (_, messages) => parse_messages(messages)?,
+        (_, messages) => parse_messages(messages)?.into_iter().collect(),
     };
     let (top_k, budget) = (body::count(&fields["k"], "k")?, body::count(&fields["budget"], "budget")?);
-    Ok((messages, Options { top_k, budget, ..defaults.clone() }))
+    Ok(Request { conversation, options: Options { top_k, budget, ..defaults.clone() } })
 }
 
 pub async fn openai_embeddings(
-    State(gateway): State<Arc<Gateway>>,
+    State(daemon): State<Arc<Daemon>>,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
     let encode: fn(&[f32]) -> Value = match body.fields["encoding_format"].as_str() {
@@ -62,23 +62,23 @@ pub async fn openai_embeddings(
         }
         Some(_) => return Err(ApiError::bad("`encoding_format` must be float or base64")),
     };
-    let Embedded { vectors, tokens, report } = embed(&gateway, &body.fields).await?;
+    let Embedded { vectors, tokens, report } = embed(&daemon, &body.fields).await?;
     let item = |(index, vector): (usize, &Vec<f32>)| json!({"object": "embedding", "index": index, "embedding": encode(vector)});
     Ok(Json(json!({
         "object": "list",
         "data": vectors.iter().enumerate().map(item).collect::<Value>(),
-        "model": gateway.tools.embedder().name(),
+        "model": daemon.service.served.indexer.embedder().name(),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         "shortlist": report,
     })))
 }
 
 pub async fn ollama_embeddings(
-    State(gateway): State<Arc<Gateway>>,
+    State(daemon): State<Arc<Daemon>>,
     body: Body,
 ) -> Result<Json<Value>, ApiError> {
-    let Embedded { vectors, tokens, report } = embed(&gateway, &body.fields).await?;
-    let model = gateway.tools.embedder().name();
+    let Embedded { vectors, tokens, report } = embed(&daemon, &body.fields).await?;
+    let model = daemon.service.served.indexer.embedder().name();
     Ok(Json(json!({"model": model, "embeddings": vectors, "prompt_eval_count": tokens, "shortlist": report})))
 }
 
@@ -88,16 +88,16 @@ struct Embedded {
     report: Value,
 }
 
-async fn embed(gateway: &Gateway, fields: &Value) -> Result<Embedded, ApiError> {
-    let (embedder, meter) = (gateway.tools.embedder().clone(), gateway.meter.clone());
+async fn embed(daemon: &Daemon, fields: &Value) -> Result<Embedded, ApiError> {
+    let (embedder, meter) = (daemon.service.served.indexer.embedder().clone(), daemon.service.meter.clone());
     let inputs = inputs(fields, &embedder).map_err(ApiError::bad)?;
-    let ticket = gateway.lookups.admit()?;
+    let ticket = daemon.lookups.admit()?;
     let work = move |cancel: &crate::base::cancel::Cancel| {
         let (_busy, mut vectors) = (meter.begin(), Vec::new());
         let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
         for batch in inputs.chunks(BATCH) {
             if cancel.is_cancelled() {
-                return Err(ApiError::Deadline);
+                return Err(Error::CANCELLED);
             }
             vectors.extend(embedder.embed(batch)?);
         }
@@ -109,7 +109,7 @@ async fn embed(gateway: &Gateway, fields: &Value) -> Result<Embedded, ApiError> 
         let report = json!({"warnings": cut.map(warning).collect::<Vec<_>>()});
         Ok(Embedded { vectors, tokens: counts.iter().sum(), report })
     };
-    ticket.blocking(work).await
+    Ok(ticket.blocking(work).await?)
 }
 
 fn inputs(fields: &Value, embedder: &Embedder) -> Result<Vec<String>> {

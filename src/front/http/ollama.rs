@@ -12,12 +12,11 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 
 use super::body::{self, Body};
-use super::chat::{ChatEvent, ChatReply, ChatRequest, Event};
+use super::chat;
 use super::error::ApiError;
-use super::{Gateway, openai};
+use crate::app::{ChatEvent, ChatRequest, Daemon, Event, Reply};
 use crate::base::digest::Digest;
-use crate::chat::parse_messages;
-use crate::machine::measure::Finish;
+use crate::router::Finish;
 use crate::router::Options;
 
 /// The release of Ollama whose protocol is spoken. Clients turn features off for lower ones.
@@ -28,25 +27,25 @@ pub async fn version() -> Json<Value> {
 }
 
 /// Answers `/api/tags` and `/api/ps`.
-pub async fn tags(State(gateway): State<Arc<Gateway>>) -> Json<Value> {
+pub async fn tags(State(daemon): State<Arc<Daemon>>) -> Json<Value> {
     let describe = |name: &String| {
         json!({
             "name": name,
             "model": name,
-            "modified_at": gateway.started.to_string(),
-            "size": gateway.model.bytes,
+            "modified_at": daemon.started.to_string(),
+            "size": daemon.service.model.bytes,
             "digest": Digest::of([name]).to_string(),
             "details": {"format": "gguf"},
         })
     };
-    Json(json!({"models": gateway.model_names().await.iter().map(describe).collect::<Value>()}))
+    Json(json!({"models": daemon.service.model.names().await.iter().map(describe).collect::<Value>()}))
 }
 
-pub async fn show(State(gateway): State<Arc<Gateway>>, _: Body) -> Json<Value> {
+pub async fn show(State(daemon): State<Arc<Daemon>>, _: Body) -> Json<Value> {
     Json(json!({
-        "modified_at": gateway.started.to_string(),
+        "modified_at": daemon.started.to_string(),
         "details": {"format": "gguf"},
-        "model_info": {"general.name": gateway.model.name},
+        "model_info": {"general.name": daemon.service.model.profile.model},
         "capabilities": ["completion", "tools"],
     }))
 }
@@ -56,16 +55,16 @@ pub async fn pull(_: Body) -> Response {
     ndjson(line(&json!({"status": "success"})).into())
 }
 
-pub async fn chat(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Response, ApiError> {
+pub async fn chat(State(daemon): State<Arc<Daemon>>, body: Body) -> Result<Response, ApiError> {
     let streamed = body::flag(&body.fields, "stream").map_err(ApiError::bad)?.unwrap_or(true);
-    let (model, messages) = (body.model(&gateway.model.name), &body.fields["messages"]);
+    let (model, messages) = (body.model(&daemon.service.model.profile.model), &body.fields["messages"]);
     // This is how clients ask for a model to be loaded.
     if body.fields["model"].is_string() && (messages.is_null() || *messages == json!([])) {
         let mut loaded = part(&model, "");
         (loaded["done"], loaded["done_reason"]) = (true.into(), "load".into());
         return Ok(ndjson(line(&loaded).into()));
     }
-    let events = gateway.chat(request(body, &gateway.options).map_err(ApiError::bad)?).await?;
+    let events = daemon.chat(request(body, &daemon.service.options).map_err(ApiError::bad)?).await?;
     if !streamed {
         let reply = events.reply().await?;
         return Ok(
@@ -78,7 +77,6 @@ pub async fn chat(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Res
 
 fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
     let (fields, settings) = (&body.fields, &body.fields["options"]);
-    let messages = parse_messages(&fields["messages"])?;
     ensure!(settings.is_null() || settings.is_object(), "`options` must be an object");
     let (options, compare) = body.options(defaults)?;
     let options = Options {
@@ -92,9 +90,7 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
         stop: body::stop(settings)?,
         ..options
     };
-    let choice = openai::choice(&fields["tool_choice"])?;
-    let model = fields["model"].as_str().map(String::from);
-    Ok(ChatRequest { messages, toolset: body.toolset()?, tools: body.tools, choice, options, compare, model })
+    chat::request(body, options, compare)
 }
 
 fn format(value: &Value) -> Result<Option<Value>> {
@@ -113,7 +109,7 @@ fn lines(model: &str, event: Event) -> String {
             let calls = (!reply.labels.is_empty()).then(|| line(&with_calls(part(model, ""), &reply)));
             calls.unwrap_or_default() + &line(&finished(part(model, ""), &reply))
         }
-        Err(error) => line(&error.ollama_body()),
+        Err(error) => line(&ApiError::from(error).ollama_body()),
     }
 }
 
@@ -126,15 +122,15 @@ fn part(model: &str, text: &str) -> Value {
     })
 }
 
-fn with_calls(mut part: Value, reply: &ChatReply) -> Value {
+fn with_calls(mut part: Value, reply: &Reply) -> Value {
     if !reply.labels.is_empty() {
-        let call = |(index, (name, arguments))| json!({"function": {"index": index, "name": name, "arguments": arguments}});
+        let call = |(index, (id, name, arguments))| json!({"id": id, "function": {"index": index, "name": name, "arguments": arguments}});
         part["message"]["tool_calls"] = reply.calls().enumerate().map(call).collect();
     }
     part
 }
 
-fn finished(mut part: Value, reply: &ChatReply) -> Value {
+fn finished(mut part: Value, reply: &Reply) -> Value {
     let (record, nanoseconds) = (&reply.answer.record, |ms: f64| json!((ms * 1e6) as u64));
     part["done"] = true.into();
     part["done_reason"] = if record.finish == Finish::Length { "length" } else { "stop" }.into();
@@ -144,7 +140,7 @@ fn finished(mut part: Value, reply: &ChatReply) -> Value {
     part["prompt_eval_duration"] = nanoseconds(record.latency_ms.prefill);
     part["eval_count"] = record.completion_tokens.into();
     part["eval_duration"] = nanoseconds(record.latency_ms.decode);
-    part["shortlist"] = reply.report();
+    part["shortlist"] = chat::report(reply);
     part
 }
 

@@ -11,35 +11,35 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 
-use super::Gateway;
 use super::body::{self, Body};
-use super::chat::{ChatEvent, ChatReply, ChatRequest, Choice, Event};
+use super::chat;
 use super::error::ApiError;
-use crate::chat::parse_messages;
+use crate::app::{ChatEvent, ChatRequest, Daemon, Event, Reply};
 use crate::router::Options;
 
-pub async fn models(State(gateway): State<Arc<Gateway>>) -> Json<Value> {
-    let models: Value = gateway.model_names().await.iter().map(|name| describe(&gateway, name)).collect();
+pub async fn models(State(daemon): State<Arc<Daemon>>) -> Json<Value> {
+    let models: Value =
+        daemon.service.model.names().await.iter().map(|name| describe(&daemon, name)).collect();
     Json(json!({"object": "list", "data": models}))
 }
 
-pub async fn model(State(gateway): State<Arc<Gateway>>, Path(name): Path<String>) -> Json<Value> {
-    Json(describe(&gateway, &name))
+pub async fn model(State(daemon): State<Arc<Daemon>>, Path(name): Path<String>) -> Json<Value> {
+    Json(describe(&daemon, &name))
 }
 
-fn describe(gateway: &Gateway, name: &str) -> Value {
-    json!({"id": name, "object": "model", "created": gateway.started.as_second(), "owned_by": "shortlist"})
+fn describe(daemon: &Daemon, name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": daemon.started.as_second(), "owned_by": "shortlist"})
 }
 
-pub async fn chat(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Response, ApiError> {
+pub async fn chat(State(daemon): State<Arc<Daemon>>, body: Body) -> Result<Response, ApiError> {
     let streamed = body::flag(&body.fields, "stream").map_err(ApiError::bad)?.unwrap_or(false);
     let completion = Completion {
         id: format!("chatcmpl-{}", uuid::Uuid::new_v4().simple()),
         created: jiff::Timestamp::now().as_second(),
-        model: body.model(&gateway.model.name),
+        model: body.model(&daemon.service.model.profile.model),
         usage_chunk: body.fields["stream_options"]["include_usage"] == true,
     };
-    let events = gateway.chat(request(body, &gateway.options).map_err(ApiError::bad)?).await?;
+    let events = daemon.chat(request(body, &daemon.service.options).map_err(ApiError::bad)?).await?;
     if !streamed {
         return Ok(Json(completion.whole(&*events.reply().await?)).into_response());
     }
@@ -53,7 +53,6 @@ pub async fn chat(State(gateway): State<Arc<Gateway>>, body: Body) -> Result<Res
 
 fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
     let fields = &body.fields;
-    let messages = parse_messages(&fields["messages"])?;
     ensure!(body::count(&fields["n"], "n")?.is_none_or(|n| n == 1), "`n` must be 1");
     ensure!(fields["functions"].is_null(), "`functions` is not supported; send them as `tools`");
     let (options, compare) = body.options(defaults)?;
@@ -71,19 +70,7 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
         stop: body::stop(fields)?,
         ..options
     };
-    let (choice, model) = (choice(&fields["tool_choice"])?, fields["model"].as_str().map(String::from));
-    Ok(ChatRequest { messages, choice, toolset: body.toolset()?, tools: body.tools, options, compare, model })
-}
-
-pub fn choice(value: &Value) -> Result<Choice> {
-    Ok(match (value.as_str(), value["function"]["name"].as_str()) {
-        _ if value.is_null() => Choice::Unstated,
-        (Some("auto"), _) => Choice::Auto,
-        (Some("none"), _) => Choice::None,
-        (Some("required" | "any"), _) => Choice::Required,
-        (_, Some(name)) => Choice::Named(name.into()),
-        _ => bail!("`tool_choice` must be auto, none, required, or a function with a name"),
-    })
+    chat::request(body, options, compare)
 }
 
 fn format(value: &Value) -> Result<Option<Value>> {
@@ -112,7 +99,7 @@ impl Completion {
         json!({"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": choices})
     }
 
-    fn whole(&self, reply: &ChatReply) -> Value {
+    fn whole(&self, reply: &Reply) -> Value {
         let (answer, calls) = (&reply.answer, calls(reply));
         let content = (calls.is_empty() || !answer.text.is_empty()).then_some(&answer.text);
         let mut message = json!({"role": "assistant", "content": content});
@@ -133,12 +120,12 @@ impl Completion {
             Ok(ChatEvent::Done(reply)) => {
                 self.ending(&reply).iter().map(sse).collect::<String>() + "data: [DONE]\n\n"
             }
-            Err(error) => sse(&error.openai_body()),
+            Err(error) => sse(&ApiError::from(error).openai_body()),
         }
     }
 
     /// Each call whole in a chunk of its own, then the finish with an empty delta, as all clients can read.
-    fn ending(&self, reply: &ChatReply) -> Vec<Value> {
+    fn ending(&self, reply: &Reply) -> Vec<Value> {
         let call_chunk = |(index, mut call): (usize, Value)| {
             call["index"] = index.into();
             self.chunk(json!({"tool_calls": [call]}), Value::Null)
@@ -148,22 +135,19 @@ impl Completion {
         if self.usage_chunk {
             chunks.extend([finish, with_costs(self.object("chat.completion.chunk", json!([])), reply)]);
         } else {
-            finish["shortlist"] = reply.report();
+            finish["shortlist"] = chat::report(reply);
             chunks.push(finish);
         }
         chunks
     }
 }
 
-fn calls(reply: &ChatReply) -> Vec<Value> {
-    let call = |(index, (name, arguments)): (usize, (&String, &Value))| {
-        let id = format!("call_{:.24}{index}", reply.answer.record.id);
-        json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}})
-    };
-    reply.calls().enumerate().map(call).collect()
+fn calls(reply: &Reply) -> Vec<Value> {
+    let call = |(id, name, arguments): (_, _, &Value)| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}});
+    reply.calls().map(call).collect()
 }
 
-fn with_costs(mut object: Value, reply: &ChatReply) -> Value {
+fn with_costs(mut object: Value, reply: &Reply) -> Value {
     let record = &reply.answer.record;
     object["usage"] = json!({
         "prompt_tokens": record.prompt_tokens,
@@ -171,7 +155,7 @@ fn with_costs(mut object: Value, reply: &ChatReply) -> Value {
         "total_tokens": record.prompt_tokens + record.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
     });
-    object["shortlist"] = reply.report();
+    object["shortlist"] = chat::report(reply);
     object
 }
 

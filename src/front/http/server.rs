@@ -5,7 +5,8 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
 use axum::routing::{get, post};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -17,8 +18,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
 use super::error::ApiError;
-use super::reload::Reloader;
-use super::{Gateway, dashboard, examples, guard, lookup, mcp, ollama, openai, say, status};
+use super::guard::{self, Guard};
+use super::{dashboard, examples, lookup, mcp, ollama, openai, status};
+use crate::app::{Daemon, Reloader, ServeSettings};
 
 /// Further connections wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 256;
@@ -31,7 +33,45 @@ const DRAIN_TIME: Duration = Duration::from_secs(30);
 /// Accepting fails while file descriptors are short, and would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-fn routes(gateway: &Arc<Gateway>) -> axum::Router {
+/// These threads only move bytes; the cores belong to the model.
+const NETWORK_THREADS: usize = 2;
+const COMPUTE_THREADS: usize = 4;
+
+pub struct Server {
+    guard: Guard,
+    listener: std::net::TcpListener,
+}
+
+impl Server {
+    /// Takes the port and reads the key. These can be refused quickly, so they come before the model is loaded.
+    pub fn bind(settings: &ServeSettings) -> Result<Self> {
+        let (guard, address) = (Guard::new(settings)?, settings.address()?);
+        let listener =
+            std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        Ok(Self { guard, listener })
+    }
+
+    /// Runs the daemon until it is told to stop.
+    pub fn run(self, daemon: &Arc<Daemon>) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(NETWORK_THREADS)
+            .max_blocking_threads(COMPUTE_THREADS)
+            .enable_all()
+            .build()?;
+        let (own, meter) = (daemon.clone(), Some(daemon.service.meter.clone()));
+        let outcome = daemon.prepare_tools().and_then(|()| {
+            let reloader = Reloader::start(&daemon.service.served, meter, move || own.prepare_tools())?;
+            runtime.block_on(serve(daemon, self, &reloader))
+        });
+        daemon.stop();
+        runtime.shutdown_background();
+        outcome
+    }
+}
+
+fn routes(daemon: &Arc<Daemon>, guard: Guard) -> axum::Router {
+    let no_route = "there is no such route; chat is at /v1/chat/completions and /api/chat";
+    let wrong_method = "this route does not take that method";
     axum::Router::new()
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/models", get(openai::models))
@@ -51,38 +91,36 @@ fn routes(gateway: &Arc<Gateway>) -> axum::Router {
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
         .merge(dashboard::routes())
-        .fallback(async || ApiError::NotFound)
-        .method_not_allowed_fallback(async || ApiError::WrongMethod)
-        .layer(axum::middleware::from_fn_with_state(gateway.clone(), guard::guard))
-        .with_state(gateway.clone())
+        .fallback(async move || ApiError::new(StatusCode::NOT_FOUND, "not_found", no_route))
+        .method_not_allowed_fallback(async move || {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", wrong_method)
+        })
+        .layer(axum::middleware::from_fn_with_state((Arc::new(guard), daemon.clone()), guard::guard))
+        .with_state(daemon.clone())
 }
 
 /// Serves until SIGTERM or SIGINT, then lets requests in progress end. A second signal cuts that short.
-pub async fn serve(
-    gateway: &Arc<Gateway>,
-    listener: std::net::TcpListener,
-    reloader: &Reloader,
-) -> Result<()> {
+async fn serve(daemon: &Arc<Daemon>, Server { guard, listener }: Server, reloader: &Reloader) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     listener.set_nonblocking(true)?;
     let (listener, connections) = (TcpListener::from_std(listener)?, GracefulShutdown::new());
-    say(format_args!("listening on http://{}", listener.local_addr()?));
+    tracing::info!("listening on http://{}", listener.local_addr()?);
     notify(NotifyState::Ready);
-    tokio::spawn(watchdog(gateway.clone()));
+    tokio::spawn(watchdog(daemon.clone()));
     let reload_on_hangup = async {
         while hangup.recv().await.is_some() {
             reloader.reload();
         }
     };
     tokio::select! {
-        outcome = accept(listener, routes(gateway), &connections) => outcome?,
+        outcome = accept(listener, routes(daemon, guard), &connections) => outcome?,
         () = reload_on_hangup => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     notify(NotifyState::Stopping);
-    say(format_args!("stopping, with {} chat requests to finish", gateway.chats.in_progress()));
+    tracing::info!("stopping, with {} chat requests to finish", daemon.chats.in_progress());
     tokio::select! {
         _ = tokio::time::timeout(DRAIN_TIME, connections.shutdown()) => {}
         _ = terminate.recv() => {}
@@ -127,10 +165,10 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
 }
 
 /// Tells systemd that both this runtime and the model thread still work.
-async fn watchdog(gateway: Arc<Gateway>) {
+async fn watchdog(daemon: Arc<Daemon>) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {
-        if !gateway.worker.is_stuck() {
+        if !daemon.service.model.worker.is_stuck() {
             notify(NotifyState::Watchdog);
         }
         tokio::time::sleep(limit / 3).await;

@@ -17,26 +17,27 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::error::ApiError;
-use super::worker::Kind;
-use super::{Gateway, lock};
+use crate::app::{Chore, Daemon, Error};
+use crate::base::sync::lock;
 use crate::machine::board;
 use crate::machine::measure;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// It needs no key, so it names nothing.
-pub async fn health(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
-    let status = if gateway.worker.is_stuck() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
-    (status, Json(condition(&gateway)))
+pub async fn health(State(daemon): State<Arc<Daemon>>) -> impl IntoResponse {
+    let status =
+        if daemon.service.model.worker.is_stuck() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    (status, Json(condition(&daemon)))
 }
 
-fn condition(gateway: &Gateway) -> Value {
-    let chores = gateway.worker.chores();
+fn condition(daemon: &Daemon) -> Value {
+    let chores = daemon.service.model.worker.chores();
     json!({
-        "status": if gateway.worker.is_stuck() { "stuck" } else { "ok" },
-        "warm": !chores.contains(&Kind::WarmCatalog),
-        "tools": gateway.tools.served().catalog().len(),
-        "queue": gateway.chats.in_progress(),
+        "status": if daemon.service.model.worker.is_stuck() { "stuck" } else { "ok" },
+        "warm": !chores.contains(&Chore::WarmCatalog),
+        "tools": daemon.service.served.current().all.catalog().len(),
+        "queue": daemon.chats.in_progress(),
         "background": chores.len(),
     })
 }
@@ -52,15 +53,15 @@ struct Machine {
 
 impl Machine {
     /// Some thermal zones are slow to read.
-    async fn read(gateway: Arc<Gateway>) -> Result<Self, ApiError> {
+    async fn read(daemon: Arc<Daemon>) -> Result<Self, ApiError> {
         let read = move || Self {
-            simulated: gateway.root.is_simulated(),
-            watts: gateway.meter.watts(),
-            celsius: board::temperatures(&gateway.root),
+            simulated: daemon.service.root.is_simulated(),
+            watts: daemon.service.meter.watts(),
+            celsius: board::temperatures(&daemon.service.root),
             resident_bytes: resident_bytes(),
-            available_bytes: board::memory(&gateway.root).usable_bytes(),
+            available_bytes: board::memory(&daemon.service.root).usable_bytes(),
         };
-        tokio::task::spawn_blocking(read).await.map_err(|_| ApiError::panicked())
+        tokio::task::spawn_blocking(read).await.map_err(|_| Error::panicked().into())
     }
 }
 
@@ -71,29 +72,30 @@ fn resident_bytes() -> Option<u64> {
 }
 
 /// What the dashboard shows.
-pub async fn stats(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, ApiError> {
-    let machine = Machine::read(gateway.clone()).await?;
+pub async fn stats(State(daemon): State<Arc<Daemon>>) -> Result<Json<Value>, ApiError> {
+    let machine = Machine::read(daemon.clone()).await?;
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "model": gateway.model.name,
-        "device": gateway.model.device,
-        "started": gateway.started.to_string(),
-        "health": condition(&gateway),
-        "reload_error": *lock(&gateway.reload_error),
-        "mcp": gateway.servers.iter().flat_map(|servers| servers.pool.status()).collect::<Vec<_>>(),
-        "executes": gateway.executor().is_some(),
+        "model": daemon.service.model.profile.model,
+        "device": daemon.service.model.profile.device,
+        "started": daemon.started.to_string(),
+        "health": condition(&daemon),
+        "reload_error": *lock(&daemon.service.served.reload_error),
+        "mcp": daemon.service.served.pool.iter().flat_map(|pool| pool.status()).collect::<Vec<_>>(),
+        "executes": daemon.service.served.executor().is_some(),
         "machine": machine,
-        "totals": gateway.recorder.stats.totals(),
+        "totals": daemon.recorder.stats.totals(),
     })))
 }
 
-pub async fn metrics(State(gateway): State<Arc<Gateway>>) -> Result<impl IntoResponse, ApiError> {
+pub async fn metrics(State(daemon): State<Arc<Daemon>>) -> Result<impl IntoResponse, ApiError> {
     let mut scrape = Scrape(Registry::default());
-    scrape.requests(&gateway);
-    scrape.daemon(&gateway);
-    scrape.machine(Machine::read(gateway).await?);
+    scrape.requests(&daemon);
+    scrape.daemon(&daemon);
+    scrape.machine(Machine::read(daemon).await?);
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &scrape.0).map_err(anyhow::Error::from)?;
+    prometheus_client::encoding::text::encode(&mut text, &scrape.0)
+        .map_err(|cause| Error::from(anyhow::Error::from(cause)))?;
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text))
 }
 
@@ -105,8 +107,8 @@ type Label = [(&'static str, String); 1];
 struct Scrape(Registry);
 
 impl Scrape {
-    fn requests(&mut self, gateway: &Gateway) {
-        let stats = &gateway.recorder.stats;
+    fn requests(&mut self, daemon: &Daemon) {
+        let stats = &daemon.recorder.stats;
         let totals = stats.totals();
         let real = |(name, count): (&str, u64)| (name.to_owned(), count as f64);
         let answers = totals.requests.iter().map(|(name, &count)| real((name, count)));
@@ -147,22 +149,26 @@ impl Scrape {
         self.counters("compared_joules", "Energy of the compared requests", "side", joules);
     }
 
-    fn daemon(&mut self, gateway: &Gateway) {
-        let cpu = |kind| gateway.worker.chore_cpu(kind).as_secs_f64();
-        let warm_up = cpu(Kind::WarmCatalog) + cpu(Kind::WarmRequest);
+    fn daemon(&mut self, daemon: &Daemon) {
+        let cpu = |kind| daemon.service.model.worker.chore_cpu(kind).as_secs_f64();
+        let warm_up = cpu(Chore::WarmCatalog) + cpu(Chore::WarmRequest);
         self.counter("warm_up_cpu_seconds", "CPU time spent on warm-up", Some(warm_up));
-        self.counter("compare_cpu_seconds", "CPU time spent on idle comparisons", Some(cpu(Kind::Compare)));
+        self.counter("compare_cpu_seconds", "CPU time spent on idle comparisons", Some(cpu(Chore::Compare)));
         self.counter("cpu_seconds", "CPU time of the process", Some(measure::cpu_time().as_secs_f64()));
-        let is_warm = !gateway.worker.chores().contains(&Kind::WarmCatalog);
+        let is_warm = !daemon.service.model.worker.chores().contains(&Chore::WarmCatalog);
         let levels = [
             ("warm", "Whether the served catalog's warm-up is over", is_warm.into()),
-            ("queue", "Chat requests in progress or waiting", gateway.chats.in_progress()),
-            ("catalog_tools", "Tools served", gateway.tools.served().catalog().len()),
-            ("catalog_stale", "Whether the last reload failed", lock(&gateway.reload_error).is_some().into()),
+            ("queue", "Chat requests in progress or waiting", daemon.chats.in_progress()),
+            ("catalog_tools", "Tools served", daemon.service.served.current().all.catalog().len()),
+            (
+                "catalog_stale",
+                "Whether the last reload failed",
+                lock(&daemon.service.served.reload_error).is_some().into(),
+            ),
             (
                 "request_tools_bytes",
                 "Estimated memory of remembered tool lists",
-                gateway.tools.cached_bytes(),
+                daemon.request_tools.cached_bytes(),
             ),
         ];
         for (name, help, level) in levels {

@@ -1,4 +1,4 @@
-//! What a request cost: the record that every front end reports, and the clocks and sensors behind it.
+//! What a request cost: the clocks and sensors behind its record.
 //!
 //! A figure is measured or absent. Energy is never estimated from time, and a sensor that fails
 //! neither fails nor delays a request. `docs/energy.md` gives the method.
@@ -9,19 +9,15 @@ mod estimate;
 mod filter;
 mod meter;
 mod process;
-mod record;
 mod sampler;
 mod sensor;
-mod steps;
 mod trace;
 
 pub use conditions::{Conditions, LLAMA_CPP_CRATE_VERSION, Setup};
 pub use energy::{Doubt, Energy, Scope};
 pub use meter::{Meter, Reading};
 pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes};
-pub use record::{Finish, Latency, Prefix, Record, Remote};
 pub use sensor::Description;
-pub use steps::{Outcome, Step, StepCall};
 
 /// The median wall time of `work` in microseconds, for micro-benchmarks.
 #[cfg(test)]

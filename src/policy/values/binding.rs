@@ -314,6 +314,11 @@ impl Binding<'_> {
         }
     }
 
+    /// Lets [`Self::resolve`] accept listed values that the conversation does not speak of.
+    pub fn allow_every_listed_value(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.allowed.clone_from(&slot.items));
+    }
+
     /// Puts each value in place of its alias, and adds what goes with it. The error is a question for the user.
     pub fn resolve(&self, arguments: &mut Value) -> Result<(), String> {
         let mut companions = Vec::new();

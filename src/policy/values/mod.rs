@@ -137,6 +137,7 @@ impl ValueLists {
 }
 
 /// The lists of one request.
+#[derive(Default)]
 pub struct Values(Vec<Arc<Vec<List>>>);
 
 impl Values {

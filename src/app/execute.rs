@@ -1,0 +1,221 @@
+//! Carries out a model's calls and feeds it the results, until it answers.
+//!
+//! What may run is settled by the user's rules and confirmation alone; nothing that a tool returns is
+//! consulted. A call that was made since the user last spoke is never made again.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::error::Error;
+use super::reply::Executed;
+use crate::catalog::{Catalog, Tool};
+use crate::chat::{Call, Conversation, Message, Role};
+use crate::machine::measure::{self, Meter, Reading};
+use crate::mcp::Pool;
+use crate::mcp::result::{self, CallError};
+use crate::router::{Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice};
+
+const REPEATED: &str = "Error: this same call was made before, and is not repeated";
+const REFUSED: &str = "Error: the user has not allowed this call, so it was not made";
+const TOO_LATE: &str = "Error: the request ran out of time; the call was not made";
+
+/// Asks a person whether a call may run.
+pub type Confirm = fn(&Call) -> bool;
+
+/// One request that may run calls. What it has done can be read even if it fails or is dropped.
+pub struct Execution<'a> {
+    pool: &'a Pool,
+    catalog: &'a Catalog,
+    meter: &'a Meter,
+    clients_tools: &'a HashSet<String>,
+    confirm: Option<Confirm>,
+    started: (Instant, Duration),
+    deadline: Instant,
+    text: String,
+    record: Record,
+    readings: Vec<Reading>,
+    pub executed: Vec<Executed>,
+    /// The calls and results that were added to the conversation.
+    pub turns: Vec<Message>,
+}
+
+impl<'a> Execution<'a> {
+    pub fn new(
+        pool: &'a Pool,
+        catalog: &'a Catalog,
+        meter: &'a Meter,
+        clients_tools: &'a HashSet<String>,
+        confirm: Option<Confirm>,
+    ) -> Self {
+        let (started, deadline) =
+            ((Instant::now(), measure::cpu_time()), Instant::now() + pool.settings.execute_timeout());
+        let (text, record, readings, executed, turns) = Default::default();
+        Self {
+            pool,
+            catalog,
+            meter,
+            clients_tools,
+            confirm,
+            started,
+            deadline,
+            text,
+            record,
+            readings,
+            executed,
+            turns,
+        }
+    }
+
+    /// Takes steps until the model answers, or calls a tool that is the client's to run.
+    pub async fn run<F: Future<Output = Result<Answer, Error>>>(
+        &mut self,
+        request: &Request,
+        mut step: impl FnMut(Request) -> F,
+    ) -> Result<Answer, Error> {
+        let mut options = request.options.clone();
+        loop {
+            let conversation = request.conversation.followed_by(self.turns.iter().cloned());
+            let Answer { calls, text, record, reading } =
+                step(Request { conversation, options: options.clone() }).await?;
+            let is_phrase = record.strategy == PHRASE_STRATEGY;
+            self.record.add_step(record);
+            self.readings.extend(reading);
+            self.text += &text;
+            let (first, mut returned) = (self.executed.len(), Vec::new());
+            for call in calls {
+                match self.tool_to_run(&call) {
+                    Some(tool) => self.deal_with(tool, call, &request.conversation).await,
+                    None => returned.push(call),
+                }
+            }
+            self.remember(text, first);
+            if is_phrase {
+                // Its result is the reply, so that no model is waited for.
+                self.text = self.executed.iter().map(|executed| &*executed.result).collect();
+            }
+            if is_phrase || first == self.executed.len() || !returned.is_empty() {
+                return Ok(self.answer(returned));
+            }
+            let is_stuck = self.executed[first..].iter().all(|call| call.outcome == Outcome::Repeated);
+            let limit = self.limit_reached();
+            // A demand for a call is met by the first step.
+            let must_answer = is_stuck || limit.is_some();
+            options.tool_choice = if must_answer { ToolChoice::None } else { ToolChoice::Auto };
+            self.record.warnings.extend(limit);
+        }
+    }
+
+    /// The text of every step so far, with one record of the whole.
+    fn answer(&self, calls: Vec<Call>) -> Answer {
+        let (mut record, reading) = (self.record.clone(), Reading::block(&self.readings));
+        if calls.is_empty() && record.finish == Finish::ToolCalls {
+            record.finish = Finish::Stop;
+        }
+        record.energy = reading.as_ref().and_then(Reading::provisional);
+        record.latency_ms.total = measure::millis(self.started.0.elapsed());
+        record.cpu_ms = measure::millis(measure::cpu_time().saturating_sub(self.started.1));
+        Answer { calls, text: self.text.clone(), record, reading }
+    }
+
+    /// Adds to `error` the calls that may have had an effect, if there are any.
+    pub fn failed(&self, error: Error) -> Error {
+        let made = self.executed.iter().filter(|executed| executed.outcome.may_have_run());
+        let names: Vec<_> = made.map(|executed| format!("`{}`", executed.call.name)).collect();
+        if names.is_empty() {
+            return error;
+        }
+        let effects = format!("the request failed after calling {}", names.join(", "));
+        let (message, mut so_far) = (format!("{effects}: {error}"), Box::new(self.answer(Vec::new())));
+        so_far.record.warnings.push(effects);
+        Error::AfterCalls { message, so_far }
+    }
+
+    fn limit_reached(&self) -> Option<String> {
+        let out_of_steps =
+            (self.record.steps.len() >= self.pool.settings.max_steps()).then_some("--max-steps");
+        let flag = out_of_steps.or((Instant::now() >= self.deadline).then_some("--execute-timeout"))?;
+        Some(format!("{flag} was reached, so the model had to answer from what it had"))
+    }
+
+    fn tool_to_run(&self, call: &Call) -> Option<&'a Tool> {
+        let tool = &*self.catalog.tools()[self.catalog.find(&call.name, call.server.as_deref())?];
+        (self.pool.serves(tool) && !self.clients_tools.contains(&tool.name)).then_some(tool)
+    }
+
+    async fn deal_with(&mut self, tool: &Tool, call: Call, history: &Conversation) {
+        let obstacle = self.obstacle(tool, &call, history);
+        let (started, arguments) = (Instant::now(), call.arguments.clone());
+        // Noted beforehand, as it must stand if the request is dropped during the call.
+        let (name, server, outcome) = (call.name.clone(), call.server.clone(), Outcome::Unknown);
+        let step = self.record.steps.len() - 1;
+        self.record.steps[step].calls.push(StepCall {
+            name,
+            server,
+            outcome,
+            result_bytes: 0,
+            latency_ms: 0.0,
+        });
+        self.executed.push(Executed { call, outcome, result: String::new() });
+        let (outcome, result) = match obstacle {
+            Some((outcome, cause)) => (outcome, cause.into()),
+            None => self.call(tool, &arguments).await,
+        };
+        if let (Some(noted), Some(executed)) =
+            (self.record.steps[step].calls.last_mut(), self.executed.last_mut())
+        {
+            (noted.outcome, noted.result_bytes) = (outcome, result.len());
+            noted.latency_ms = measure::millis(started.elapsed());
+            executed.outcome = outcome;
+            executed.result = result::bounded(&result, self.pool.settings.max_result_bytes());
+        }
+    }
+
+    fn obstacle(
+        &mut self,
+        tool: &Tool,
+        call: &Call,
+        history: &Conversation,
+    ) -> Option<(Outcome, &'static str)> {
+        let now = Instant::now();
+        if self.was_made(call, history) {
+            return Some((Outcome::Repeated, REPEATED));
+        }
+        if now >= self.deadline {
+            return Some((Outcome::NotSent, TOO_LATE));
+        }
+        let is_allowed = self.pool.settings.allows(tool) || self.confirm.is_some_and(|confirm| confirm(call));
+        // The time that a person takes to confirm is not the request's.
+        self.deadline += now.elapsed();
+        (!is_allowed).then_some((Outcome::Refused, REFUSED))
+    }
+
+    async fn call(&mut self, tool: &Tool, arguments: &serde_json::Value) -> (Outcome, String) {
+        let (span, left) = (self.meter.begin(), self.deadline.saturating_duration_since(Instant::now()));
+        let called = self.pool.call(tool, arguments, left).await;
+        self.readings.push(span.end());
+        let (outcome, cause) = match called {
+            Ok(result) if result.is_error != Some(true) => return (Outcome::Ok, result::as_text(&result)),
+            Ok(result) => (Outcome::Error, result::as_text(&result)),
+            Err(error @ CallError::NotSent(_)) => (Outcome::NotSent, error.to_string()),
+            Err(error @ CallError::Rejected(_)) => (Outcome::Error, error.to_string()),
+            Err(error @ CallError::Unknown(_)) => (Outcome::Unknown, error.to_string()),
+        };
+        (outcome, format!("Error: {}", cause.trim_start_matches("Error: ")))
+    }
+
+    fn was_made(&self, call: &Call, history: &Conversation) -> bool {
+        let find = |call: &Call| self.catalog.find(&call.name, call.server.as_deref());
+        let mut made = history.calls_made().chain(self.executed.iter().map(|executed| &executed.call));
+        made.any(|earlier| find(earlier) == find(call) && earlier.arguments == call.arguments)
+    }
+
+    /// Adds the calls from position `first`, and their results, to the conversation.
+    fn remember(&mut self, text: String, first: usize) {
+        let executed = &self.executed[first..];
+        if !executed.is_empty() {
+            let calls = executed.iter().map(|executed| executed.call.clone()).collect();
+            self.turns.push(Message { calls, ..Message::new(Role::Assistant, text) });
+            self.turns.extend(executed.iter().map(|executed| Message::new(Role::Tool, &executed.result)));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Answers one request, for `ask` and the daemon alike: it runs the router, with `--execute` also the
+//! calls, and on request the full list beside it.
+
+use std::collections::HashSet;
+use std::future::ready;
+use std::sync::Arc;
+
+use super::compare;
+use super::error::Error;
+use super::execute::{Confirm, Execution};
+use super::model::Model;
+use super::reply::Reply;
+use super::served::Served;
+use crate::base::cancel::Cancel;
+use crate::catalog::Catalog;
+use crate::chat::Message;
+use crate::machine::board::Root;
+use crate::machine::measure::{Meter, millis};
+use crate::router::{Answer, Control, Options, Request, Toolbox, phrase_answer};
+
+pub struct Service {
+    pub model: Model,
+    pub served: Arc<Served>,
+    pub meter: Meter,
+    /// Where the board's sensors are read.
+    pub root: Root,
+    /// The router's options where a request gives none.
+    pub options: Options,
+}
+
+/// Whether to answer with the full list too.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Compare {
+    #[default]
+    No,
+    /// With its prefix cached or not, as it happens to be.
+    AsFound,
+    /// With its prefix cached first, as a server that had been running would have it.
+    Warmed,
+}
+
+/// How a front end wants its request handled.
+#[derive(Clone, Default)]
+pub struct Job {
+    pub cancel: Cancel,
+    pub compare: Compare,
+    /// Gets the reply's text as it is decoded.
+    pub on_text: Option<Arc<OnText>>,
+    /// The names of tools that the client brought. Their calls are returned, whatever a server offers.
+    pub clients_tools: HashSet<String>,
+    /// Is asked about each call that no `--allow` rule names. Without it, such a call is refused.
+    pub confirm: Option<Confirm>,
+}
+
+type OnText = dyn Fn(&str) + Send + Sync;
+
+impl Service {
+    /// The reply, and the turns that running calls added to the conversation.
+    pub async fn answer(
+        &self,
+        toolbox: &Arc<Toolbox>,
+        request: &Request,
+        job: &Job,
+    ) -> Result<(Reply, Vec<Message>), Error> {
+        if job.compare != Compare::No && self.served.executor().is_some() {
+            return Err(Error::bad_request(
+                "`compare` would run each call twice, since this server has --execute",
+            ));
+        }
+        let step = |request| self.step(toolbox.clone(), request, job);
+        let (mut reply, turns) = self.carry_out(toolbox.catalog(), request, job, step).await?;
+        if job.compare != Compare::No {
+            let (toolbox, request, cancel) = (toolbox.clone(), request.clone(), job.cancel.clone());
+            let (mut short, warm) = (reply.answer, job.compare == Compare::Warmed);
+            let both = move |router: &mut _| {
+                let full = compare::with_full_list(router, &toolbox, &request, &mut short, warm, &cancel);
+                (short, full)
+            };
+            let ((short, full), _) = self.model.run(&job.cancel, both).await?;
+            (reply.answer, reply.baseline) = (short, Some(full.map_err(Error::from)));
+        }
+        Ok((reply, turns))
+    }
+
+    /// The reply to a fixed phrase, which does not wait for the model. `catalog` has the tools in scope.
+    pub async fn answer_phrase(
+        &self,
+        catalog: &Catalog,
+        request: &Request,
+        job: &Job,
+    ) -> Result<Option<Reply>, Error> {
+        let Some(answer) = phrase_answer(catalog, request, &self.model.profile)? else { return Ok(None) };
+        Ok(Some(self.carry_out(catalog, request, job, |_| ready(Ok(answer.clone()))).await?.0))
+    }
+
+    /// Takes one `step`, or with `--execute` as many as it takes to reach an answer.
+    async fn carry_out<F: Future<Output = Result<Answer, Error>>>(
+        &self,
+        catalog: &Catalog,
+        request: &Request,
+        job: &Job,
+        mut step: impl FnMut(Request) -> F,
+    ) -> Result<(Reply, Vec<Message>), Error> {
+        let Some(pool) = self.served.executor() else {
+            return Ok((Reply::new(step(request.clone()).await?, catalog), Vec::new()));
+        };
+        let mut execution = Execution::new(pool, catalog, &self.meter, &job.clients_tools, job.confirm);
+        // Dropping the run at the deadline, or when the client leaves, cancels a call on its server too.
+        let ran = job.cancel.run(execution.run(request, step)).await.unwrap_or(Err(Error::CANCELLED));
+        let answer = ran.map_err(|error| execution.failed(error))?;
+        Ok((Reply { executed: Some(execution.executed), ..Reply::new(answer, catalog) }, execution.turns))
+    }
+
+    /// One reply of the model. It takes the model's thread only for that long.
+    async fn step(&self, toolbox: Arc<Toolbox>, request: Request, job: &Job) -> Result<Answer, Error> {
+        let (cancel, on_text) = (job.cancel.clone(), job.on_text.clone());
+        let answering = self.model.run(&job.cancel, move |router| {
+            let mut send = |text: &str| on_text.iter().for_each(|on_text| on_text(text));
+            router.answer(&toolbox, &request, Control { cancel, on_text: Some(&mut send) })
+        });
+        let (answer, waited) = answering.await?;
+        let mut answer = answer?;
+        answer.record.latency_ms.queue = millis(waited);
+        answer.record.latency_ms.total += millis(waited);
+        Ok(answer)
+    }
+
+    /// Frees the model, and stops the MCP servers.
+    pub fn stop(&self) {
+        self.model.worker.stop();
+        self.served.stop();
+    }
+}

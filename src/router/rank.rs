@@ -1,0 +1,72 @@
+//! The rank stage: retrieval's order of the tools that are in scope.
+
+use anyhow::Result;
+
+use super::toolbox::Toolbox;
+use crate::chat::Conversation;
+use crate::retrieval::{Candidate, RankOptions};
+
+/// Puts the tool of a repeated example ahead of any other, since scores reach about 1.
+const EXAMPLE_GAIN: f32 = 1.0;
+
+#[derive(Clone, Default)]
+pub struct Ranking {
+    pub whole: Ranked,
+    /// In the order spoken. Empty unless the request asks for several things.
+    pub parts: Vec<Part>,
+}
+
+/// One of the things that a request asks for.
+#[derive(Clone)]
+pub struct Part {
+    /// In the user's own words.
+    pub text: String,
+    /// A call since the request has answered it.
+    pub is_served: bool,
+    pub ranked: Ranked,
+}
+
+/// The tools for a request, or for one part of it.
+#[derive(Clone, Default)]
+pub struct Ranked {
+    /// Best first.
+    pub candidates: Vec<Candidate>,
+    /// The score of the best tool that is out of scope. It cannot be called, but it is still a rival.
+    pub best_denied: Option<f32>,
+}
+
+impl Ranked {
+    /// How far `candidate` is ahead of the best other tool, in scope or not.
+    pub fn lead(&self, candidate: &Candidate) -> f32 {
+        let next = self.candidates.iter().find(|other| other.tool != candidate.tool).map(|next| next.score);
+        candidate.score - next.into_iter().chain(self.best_denied).reduce(f32::max).unwrap_or(0.0)
+    }
+}
+
+/// Ranks the tools, in favour of a repeated example's tool and of those that take a value that is named.
+pub fn rank(toolbox: &Toolbox, conversation: &Conversation, options: RankOptions) -> Result<Ranking> {
+    let (index, values) = (toolbox.index(), toolbox.values(conversation));
+    let favour = |request: &str, scores: &mut [f32]| {
+        values.favour(request, index.catalog(), scores);
+        if let Some(tool) = toolbox.taught(request).filter(|_| conversation.new_request().is_some()) {
+            scores[toolbox.position_in_index(tool)] += EXAMPLE_GAIN;
+        }
+    };
+    // The index holds the tools that are out of scope too, and any of them may come first.
+    let denied = index.catalog().len() - toolbox.catalog().len();
+    let deeper = RankOptions { k: options.k.saturating_add(denied), ..options };
+    let ranking = index.rank_with(conversation, &deeper, &favour)?;
+    let in_scope = |found: Vec<Candidate>| {
+        let scoped = |one: &Candidate| Some(Candidate { tool: toolbox.position_in_scope(one.tool)?, ..*one });
+        Ranked {
+            candidates: found.iter().filter_map(scoped).take(options.k).collect(),
+            best_denied: found.iter().find(|one| scoped(one).is_none()).map(|one| one.score),
+        }
+    };
+    let parts = ranking.clauses.into_iter().map(|clause| Part {
+        text: clause.text,
+        is_served: clause.is_served,
+        ranked: in_scope(clause.candidates),
+    });
+    Ok(Ranking { parts: parts.collect(), whole: in_scope(ranking.candidates) })
+}
