@@ -1,116 +1,28 @@
 //! Owns a model's weights, contexts and caches, and runs jobs on them one at a time.
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use llama_cpp_2::model::LlamaModel;
 use llguidance::toktrie::SimpleVob;
-use serde::{Deserialize, Serialize};
 
-use super::context::{BATCH_TOKENS, Context, Guess, MAX_OUTPUTS, is_rewindable};
-use super::decode::{Decoder, Job, Leaning, Openings, Output, text_tokens};
-use super::grammar::{Callable, Grammars};
-use super::prefix_cache::{PrefixCache, Prefixes};
-use super::prefix_disk::PrefixDisk;
-use super::speed::{self, BATCHES};
-use super::{Device, Error, Prompt, Prompter, Run, Token, device};
+use super::cache::disk::PrefixDisk;
+use super::cache::memory::Prefixes;
+use super::decode::decoder::{Decoder, Openings, text_tokens};
+use super::decode::grammar::{Callable, Grammars};
+use super::decode::job::{Appraisal, Job, Output};
+use super::error::Error;
+use super::lane::{GROWTH_TOKENS, Lane, LaneState};
+use super::llama::context::{BATCH_TOKENS, Context, Guess, MAX_OUTPUTS};
+use super::llama::model::Model;
+use super::llama::settings::EngineSettings;
+use super::llama::speed::{self, BATCHES};
+use super::prompt::prompter::{Prompt, Prompter};
+use super::run::Run;
+use super::token::Token;
 use crate::base::digest::Digest;
 use crate::models::Llm;
-
-/// A context is first made this much larger than its prompt, and grows in steps of this size.
-const GROWTH_TOKENS: usize = 1024;
-
-/// The precision of cached attention keys and values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum KvType {
-    /// 16 bits
-    #[default]
-    F16,
-    /// 8 bits: half the memory
-    Q8,
-}
-
-#[derive(Clone, Debug)]
-pub struct EngineSettings {
-    pub device: Device,
-    pub threads: usize,
-    /// The most tokens in a prompt and its reply, where the model was trained for as many.
-    pub context_tokens: usize,
-    /// The same for [`Lane::Full`].
-    pub full_context_tokens: usize,
-    pub kv_type: KvType,
-    pub prefix_cache_bytes: usize,
-    /// The same for [`Lane::Full`].
-    pub full_prefix_cache_bytes: usize,
-    pub prefix_disk_bytes: u64,
-    pub prefix_folder: PathBuf,
-}
-
-impl EngineSettings {
-    pub(super) fn flash_attention(&self) -> bool {
-        self.device.uses_flash_attention(self.kv_type)
-    }
-}
-
-/// The full list has a context and a cache of its own, so that neither lane slows or evicts the other.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lane {
-    Short,
-    Full,
-}
-
-/// A lane's context, which is made on first use and only as large as its prompts need.
-struct LaneState {
-    model: Arc<LlamaModel>,
-    settings: EngineSettings,
-    max_tokens: usize,
-    context: Option<Context>,
-    cache: PrefixCache,
-}
-
-impl LaneState {
-    fn new(
-        model: &Arc<LlamaModel>,
-        settings: &EngineSettings,
-        max_tokens: usize,
-        cache_bytes: usize,
-        disk: Option<PrefixDisk>,
-    ) -> Self {
-        Self {
-            model: model.clone(),
-            settings: settings.clone(),
-            max_tokens: max_tokens.min(model.n_ctx_train() as usize),
-            context: None,
-            cache: PrefixCache::new(is_rewindable(model), cache_bytes, disk),
-        }
-    }
-
-    /// The context, remade if it cannot hold `tokens`, and the cache.
-    fn with_room(&mut self, tokens: usize) -> Result<(&mut Context, &mut PrefixCache)> {
-        let context = match self.context.take().filter(|context| context.capacity() >= tokens) {
-            Some(context) => context,
-            None => {
-                let capacity = (tokens + GROWTH_TOKENS).next_multiple_of(GROWTH_TOKENS).min(self.max_tokens);
-                Context::new(&self.model, &self.settings, capacity)?
-            }
-        };
-        Ok((self.context.insert(context), &mut self.cache))
-    }
-
-    fn load(&mut self, prompt: &Prompt, run: &mut Run) -> Result<(&mut Context, &mut PrefixCache), Error> {
-        let prompt_tokens = prompt.tokens.len();
-        if prompt_tokens >= self.max_tokens {
-            return Err(Error::DoesNotFit { prompt_tokens, context_tokens: self.max_tokens });
-        }
-        let (context, cache) = self.with_room((prompt_tokens + GROWTH_TOKENS / 4).min(self.max_tokens))?;
-        cache.load(context, prompt, run)?;
-        Ok((context, cache))
-    }
-}
 
 pub struct Engine {
     prompter: Arc<Prompter>,
@@ -121,18 +33,13 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
-        let model = device::load_weights(&llm.path, &settings.device)?;
-        let prompter = Arc::new(Prompter::of_model(model.clone())?);
+        let model = Model::load(&llm.path, &settings.device)?;
+        let prompter = Arc::new(Prompter::of_model(model.llama.clone())?);
         let identity = state_identity(llm, settings)?;
         let lane = |max_tokens, cache_bytes| {
             let disk = PrefixDisk::new(settings.prefix_folder.clone(), identity, settings.prefix_disk_bytes);
-            LaneState::new(
-                &model,
-                settings,
-                max_tokens,
-                cache_bytes,
-                (settings.prefix_disk_bytes > 0).then_some(disk),
-            )
+            let disk = (settings.prefix_disk_bytes > 0).then_some(disk);
+            LaneState::new(&model, settings, max_tokens, cache_bytes, disk)
         };
         Ok(Self {
             grammars: Grammars::new(prompter.vocab.clone(), prompter.syntax)?,
@@ -181,7 +88,7 @@ impl Engine {
         lane.context.iter_mut().for_each(|context| _ = context.keep(&[]));
     }
 
-    /// Caches the system text and tools of `prompt`, unless they are.
+    /// Evaluates and caches the system text and tools of `prompt`, unless they are cached already.
     pub fn warm(&mut self, lane: Lane, prompt: &Prompt, run: &mut Run) -> Result<(), Error> {
         let lane = &mut self.lanes[lane as usize];
         if lane.cache.has(prompt) {
@@ -193,16 +100,15 @@ impl Engine {
         Ok(())
     }
 
-    /// How the model leans on `prompt`, and the log-probability that it gives the first of the tokens at
-    /// `words`. The margin is that for a call of `tool`, if given. A job on the same prompt in this request
-    /// goes on from here.
+    /// Evaluates `prompt`, and returns its appraisal for `tool` and the log-probability of the tokens at
+    /// `words`. A later job on the same prompt in this request does not evaluate it again.
     pub fn appraise(
         &mut self,
         prompt: &Prompt,
         tool: Option<Callable>,
         words: Range<usize>,
         run: &mut Run,
-    ) -> Result<(Leaning, f32), Error> {
+    ) -> Result<(Appraisal, f32), Error> {
         let started = Instant::now();
         let (context, cache) = self.lanes[Lane::Short as usize].load(prompt, run)?;
         let likelihood = read_words(context, &prompt.tokens, words, run)?;
@@ -216,10 +122,10 @@ impl Engine {
                 context.logits_after(&prompt.tokens).and_then(|logits| openings.margin(&logits, true));
             (_, margin) = weighed.context("the model gave no usable logits")?;
         }
-        let leaning = Leaning { margin, state: context.state_after(&prompt.tokens) };
+        let appraisal = Appraisal { margin, hidden_state: context.state_after(&prompt.tokens) };
         cache.store(context, prompt, run, true);
         run.usage.prefill += started.elapsed();
-        Ok((leaning, likelihood))
+        Ok((appraisal, likelihood))
     }
 
     /// Decodes a reply, passing its text to `sink` as it comes.
@@ -232,7 +138,7 @@ impl Engine {
     ) -> Result<Output, Error> {
         let started = Instant::now();
         let lane = &mut self.lanes[lane as usize];
-        let guessing = is_rewindable(&lane.model);
+        let guessing = lane.model.is_rewindable;
         let mut decoder =
             Decoder::new(job, &self.prompter, &mut self.grammars, &self.text_tokens, lane.max_tokens, sink)?;
         let (mut context, _) = lane.load(job.prompt, run)?;
@@ -250,7 +156,7 @@ impl Engine {
         run.usage.completion_tokens += decoder.sequence().len() - job.prompt.tokens.len();
         let output = decoder.finish()?;
         let (context, cache) = lane.with_room(0)?;
-        // After a refusal, the same prompt is asked for its text.
+        // If the gate refused a call, the router asks the same prompt for text next, so its state is kept.
         cache.store(context, job.prompt, run, !output.called && output.text.is_empty());
         let prefill = prefill.unwrap_or_default();
         run.usage.prefill += prefill;
@@ -284,7 +190,8 @@ fn state_identity(llm: &Llm, settings: &EngineSettings) -> Result<Digest> {
     let file = std::fs::metadata(&llm.path)?;
     let path = std::fs::canonicalize(&llm.path)?;
     let model = format!("{path:?} {} {:?}", file.len(), file.modified()?);
-    let layout = format!("{} {:?} {}", settings.device, settings.kv_type, settings.flash_attention());
+    let EngineSettings { device, kv_type, .. } = settings;
+    let layout = format!("{device} {kv_type:?} {}", kv_type.uses_flash_attention(device));
     Ok(Digest::of([
         &model,
         &layout,

@@ -9,7 +9,7 @@ use super::step::Step;
 use super::turn::Turn;
 use super::{Menu, RouteError, Strategy, ToolChoice};
 use crate::chat::{Message, Role};
-use crate::llm::{Gate, Leaning};
+use crate::llm::{Appraisal, Gate};
 use crate::retrieval::{Candidate, Ranking};
 
 /// Who takes part in a vote: this many candidates at most, this close to retrieval's best score.
@@ -46,7 +46,7 @@ const UNSURE: &str = "I am not sure enough of what you want. Could you put it an
 
 struct Ballot {
     candidate: Candidate,
-    leaning: Leaning,
+    leaning: Appraisal,
     vote: f32,
 }
 
@@ -243,10 +243,10 @@ impl Turn<'_, '_> {
         messages: &[Message],
         tool: usize,
         standing: Standing,
-    ) -> Result<Option<Leaning>, RouteError> {
+    ) -> Result<Option<Appraisal>, RouteError> {
         let (judge, threshold) = (self.judge, self.options.min_confidence.of(self.catalog(), tool));
         let required = self.options.tool_choice != ToolChoice::Auto;
-        let suits = |leaning: &Leaning| required || judge.accepts(leaning, standing, threshold);
+        let suits = |leaning: &Appraisal| required || judge.accepts(leaning, standing, threshold);
         let leaning = self.reply_to_menu(self.alone(messages, tool, Gate::If(&suits))?)?;
         let Some(leaning) = leaning else { return Ok(None) };
         if !self.accepts(&leaning, standing) {
@@ -306,12 +306,12 @@ impl Turn<'_, '_> {
         Ok(Step { gate: Some(gate), ..self.step(messages, self.menu([tool])?) })
     }
 
-    fn accepts(&self, leaning: &Leaning, standing: Standing) -> bool {
+    fn accepts(&self, leaning: &Appraisal, standing: Standing) -> bool {
         self.options.tool_choice != ToolChoice::Auto || self.judge.accepts(leaning, standing, 0.0)
     }
 
     /// Whether the user's threshold stops this call. If so, the reply and the record say it.
-    fn withholds(&mut self, tool: usize, leaning: &Leaning, standing: Standing) -> bool {
+    fn withholds(&mut self, tool: usize, leaning: &Appraisal, standing: Standing) -> bool {
         let threshold = self.options.min_confidence.of(self.catalog(), tool);
         let is_low =
             |confidence: &f32| *confidence < threshold && self.options.tool_choice == ToolChoice::Auto;
@@ -326,7 +326,7 @@ impl Turn<'_, '_> {
     }
 
     /// Of several calls, the record keeps the confidence of the most doubtful.
-    fn note_confidence(&mut self, leaning: &Leaning, standing: Standing) {
+    fn note_confidence(&mut self, leaning: &Appraisal, standing: Standing) {
         let noted = &mut self.answer.record.confidence;
         *noted = self.judge.confidence(leaning, standing).map(|new| noted.map_or(new, |old| old.min(new)));
     }

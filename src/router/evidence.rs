@@ -44,7 +44,7 @@ fn write_evidence() -> anyhow::Result<()> {
             candidates.push(json!({
                 "right": is_right(candidate.tool), "rank": rank, "score": candidate.score, "dense": candidate.dense,
                 "similarity": toolbox.index().similarity(tools[0].1.tool, candidate.tool),
-                "likelihood": likelihood, "state": leaning.state,
+                "likelihood": likelihood, "state": leaning.hidden_state,
             }));
         }
         router.engine.end_request();

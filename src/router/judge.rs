@@ -6,7 +6,7 @@
 
 use serde::Deserialize;
 
-use crate::llm::Leaning;
+use crate::llm::Appraisal;
 
 const FITTED: [&str; 1] = [include_str!("../../models/granite-4.0-350m.judge.json")];
 /// Brings a margin in logits to about the scale of a probe's log-odds.
@@ -65,17 +65,17 @@ impl Judge {
     }
 
     /// Log-odds that the tool suits the request, from the model alone.
-    pub fn fit(&self, leaning: &Leaning) -> f32 {
+    pub fn fit(&self, leaning: &Appraisal) -> f32 {
         match self.probe(leaning) {
             Some(probe) => {
-                probe.bias + probe.weights.iter().zip(&leaning.state).map(|(w, x)| w * x).sum::<f32>()
+                probe.bias + probe.weights.iter().zip(&leaning.hidden_state).map(|(w, x)| w * x).sum::<f32>()
             }
             None => MARGIN_SCALE * leaning.margin,
         }
     }
 
     /// The chance that this is the right tool to call, if that is calibrated for the model.
-    pub fn confidence(&self, leaning: &Leaning, standing: Standing) -> Option<f32> {
+    pub fn confidence(&self, leaning: &Appraisal, standing: Standing) -> Option<f32> {
         let Calibration { fit, score, lead, bias } = self.probe(leaning)?.calibration;
         let log_odds = bias
             + fit * self.fit(leaning)
@@ -85,15 +85,15 @@ impl Judge {
     }
 
     /// Whether to call the tool. `threshold` is the user's, which can only make that rarer.
-    pub fn accepts(&self, leaning: &Leaning, standing: Standing, threshold: f32) -> bool {
+    pub fn accepts(&self, leaning: &Appraisal, standing: Standing, threshold: f32) -> bool {
         match self.confidence(leaning, standing) {
             Some(confidence) => confidence >= threshold.max(least_chance(standing, MIN_CHANCE)),
             None => leaning.margin >= 0.0,
         }
     }
 
-    fn probe(&self, leaning: &Leaning) -> Option<&Probe> {
-        self.0.as_ref().filter(|probe| probe.weights.len() == leaning.state.len())
+    fn probe(&self, leaning: &Appraisal) -> Option<&Probe> {
+        self.0.as_ref().filter(|probe| probe.weights.len() == leaning.hidden_state.len())
     }
 }
 
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn only_the_fitted_model_has_a_confidence() {
-        let leaning = Leaning { margin: 1.0, state: vec![0.0; 1024] };
+        let leaning = Appraisal { margin: 1.0, hidden_state: vec![0.0; 1024] };
         let confidence =
             |model| Judge::of_model(model).confidence(&leaning, Standing { score: 0.5, lead: 0.1 });
         assert!(confidence("granite-4.0-350m").is_some_and(|chance| (0.0..=1.0).contains(&chance)));

@@ -12,7 +12,7 @@ use crate::base::digest::Digest;
 use crate::base::paths;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::llm::{Prompt, Prompter, ShownTool};
+use crate::llm::{Prompt, Prompter, ToolDefinition};
 
 /// Tools whose token counts are remembered, at about 100 bytes each.
 const COUNTED_TOOLS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
@@ -23,7 +23,7 @@ const SLOW_TO_COUNT: usize = 200;
 pub struct MenuEntry {
     /// A position in the catalog.
     pub tool: usize,
-    pub shown: ShownTool,
+    pub shown: ToolDefinition,
     pub tokens: usize,
 }
 
@@ -41,7 +41,7 @@ impl Menu {
     }
 
     /// The tools in the catalog's order, so that one set of tools is always one prefix.
-    pub fn shown(&self) -> Vec<ShownTool> {
+    pub fn shown(&self) -> Vec<ToolDefinition> {
         let mut entries: Vec<_> = self.entries.iter().collect();
         entries.sort_by_key(|entry| entry.tool);
         entries.into_iter().map(|entry| entry.shown.clone()).collect()
@@ -216,7 +216,7 @@ pub(super) fn most_tools(budget: usize) -> usize {
     budget / 16 + 1
 }
 
-fn show(catalog: &Catalog, tool: usize, detail: Detail) -> ShownTool {
+fn show(catalog: &Catalog, tool: usize, detail: Detail) -> ToolDefinition {
     detail.show(&catalog.tools()[tool], catalog.label(tool))
 }
 
@@ -241,7 +241,7 @@ mod tests {
     /// The tokens that `menu` really adds to a prompt that lists one other tool.
     fn growth(menu: &Menu) -> usize {
         let other = show(&ROBOT, 0, Detail::WHOLE);
-        let count = |tools: &[ShownTool]| {
+        let count = |tools: &[ToolDefinition]| {
             PLANNER.prompter.prompt(&[Message::new(Role::User, "Hi")], tools).unwrap().token_count()
         };
         count(&[vec![other.clone()], menu.shown()].concat()) - count(&[other])

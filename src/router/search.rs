@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::planner::{MenuEntry, most_tools};
 use super::{Options, Planner, RouteError, Toolbox};
 use crate::chat::Message;
-use crate::llm::ShownTool;
+use crate::llm::ToolDefinition;
 use crate::machine::measure::millis;
 use crate::retrieval::{Candidate, RankOptions};
 
@@ -35,7 +35,7 @@ pub struct FoundTool {
     pub tokens: usize,
     /// The definition that takes those tokens.
     #[serde(skip)]
-    pub shown: ShownTool,
+    pub shown: ToolDefinition,
 }
 
 impl Planner {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::base::text;
 use crate::catalog::Tool;
-use crate::llm::ShownTool;
+use crate::llm::ToolDefinition;
 
 /// Keywords that cost tokens and tell the model nothing.
 const SILENT: [&str; 4] = ["$schema", "$id", "$comment", "title"];
@@ -46,7 +46,7 @@ impl Detail {
         Self { description_bytes, parameter_description_bytes, optional_parameters, depth }
     }
 
-    pub fn show(self, tool: &Tool, label: &str) -> ShownTool {
+    pub fn show(self, tool: &Tool, label: &str) -> ToolDefinition {
         let mut parameters = self.schema(&tool.schema, 0);
         if !self.optional_parameters
             && let Some(properties) = parameters.get_mut("properties").and_then(Value::as_object_mut)
@@ -55,7 +55,7 @@ impl Detail {
             properties.retain(|key, _| required.is_some_and(|keys| keys.contains(&key.as_str().into())));
         }
         let description = shorten(&tool.description, self.description_bytes).into();
-        ShownTool { name: label.into(), description, parameters }
+        ToolDefinition { name: label.into(), description, parameters }
     }
 
     fn schema(self, schema: &Value, depth: usize) -> Value {

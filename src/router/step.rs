@@ -8,7 +8,7 @@ use super::turn::Turn;
 use super::{Menu, Options, RouteError, Strategy, ToolChoice, stated, unsaid};
 use crate::catalog::{self, Catalog};
 use crate::chat::{Call, Message, Role};
-use crate::llm::{Callable, Calling, Gate, Job, Lane, Leaning, Output, Prompt};
+use crate::llm::{Appraisal, Callable, Calling, Gate, Job, Lane, Output, Prompt};
 use crate::machine::measure::Finish;
 use crate::policy::{Binding, Grounding};
 
@@ -59,7 +59,7 @@ impl Turn<'_, '_> {
         messages: &[Message],
         tool: usize,
         read_words: bool,
-    ) -> Result<(Leaning, f32), RouteError> {
+    ) -> Result<(Appraisal, f32), RouteError> {
         let menu = self.menu([tool])?;
         let prompt = self.planner.prompt(self.toolbox, messages, &menu)?;
         self.note_considered(&menu);
@@ -78,7 +78,7 @@ impl Turn<'_, '_> {
     }
 
     /// Runs `step` and adds its text and calls to the answer. Returns how the model leant.
-    pub fn reply(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
+    pub fn reply(&mut self, mut step: Step) -> Result<Option<Appraisal>, RouteError> {
         let offered = || step.menu.entries.iter().map(|entry| entry.tool);
         if step.gate.is_some() && !self.toolbox.always().iter().all(|&tool| offered().any(|t| t == tool)) {
             step.menu = self.planner.menu_with_always(self.toolbox, offered(), self.budget())?;
@@ -87,7 +87,7 @@ impl Turn<'_, '_> {
     }
 
     /// The same, without adding the always-offered tools.
-    pub fn reply_to_menu(&mut self, mut step: Step) -> Result<Option<Leaning>, RouteError> {
+    pub fn reply_to_menu(&mut self, mut step: Step) -> Result<Option<Appraisal>, RouteError> {
         let prompt = self.fitting_prompt(&mut step)?;
         let output = self.generate(&step, &prompt)?;
         if step.was_refused(&output) {
@@ -102,7 +102,7 @@ impl Turn<'_, '_> {
             if output.text.is_empty() {
                 self.decline(step.messages, step.menu.entries[position].tool)?;
             }
-            return Ok(output.leaning);
+            return Ok(output.appraisal);
         }
         let mut repeated = false;
         for (position, arguments) in &output.calls {
@@ -112,7 +112,7 @@ impl Turn<'_, '_> {
                     &self.catalog().tools()[tool],
                     arguments,
                     &self.messages,
-                    |key, value| output.certainty(key, value),
+                    |key, value| output.probability(key, value),
                 )
             {
                 self.say(&question);
@@ -129,7 +129,7 @@ impl Turn<'_, '_> {
             // The model asked again for a result that it has; all that is left to do is to say it.
             self.generate(&Step { gate: None, ..step }, &prompt)?;
         }
-        Ok(output.leaning)
+        Ok(output.appraisal)
     }
 
     /// Drops the worst tools of a short menu until the prompt fits the context.

@@ -13,7 +13,8 @@ use serde::Serialize;
 
 pub use self::shape::Shape;
 use crate::base::paths;
-use crate::llm::{Device, EngineSettings, KvType};
+use crate::llm::llama::device::Device;
+use crate::llm::llama::settings::{EngineSettings, KvType};
 use crate::machine::budget::{Budget, Megabytes};
 use crate::models;
 
@@ -107,7 +108,7 @@ impl Plan {
         let steps = costs.steps();
         let mut fitting = steps.iter().filter(|(_, lane)| costs.total(lane) <= budget.bytes);
         let chosen = if wishes.full_list_first {
-            // Of equals, the last is taken.
+            // `max_by_key` takes the last of equal steps, which after `rev` is the best.
             fitting.rev().max_by_key(|(kv_type, lane)| {
                 costs.full_list(*kv_type, budget.bytes - costs.total(lane)).context_tokens
             })
@@ -186,7 +187,7 @@ impl Costs<'_> {
         let context_tokens = tokens.min(self.shape.trained_tokens).min(MAX_CONTEXT_TOKENS);
         let padded = context_tokens.next_multiple_of(CONTEXT_STEP_TOKENS);
         let kv = self.shape.kv_bytes(padded + padded.min(IN_FLIGHT_TOKENS), kv_type);
-        let working = self.shape.working_bytes(padded, self.wishes.device.uses_flash_attention(kv_type));
+        let working = self.shape.working_bytes(padded, kv_type.uses_flash_attention(&self.wishes.device));
         LanePlan { context_tokens, context_bytes: kv.saturating_add(working), prefix_cache_bytes }
     }
 
@@ -232,7 +233,7 @@ impl Costs<'_> {
         }
     }
 
-    /// Judged by their manifests, since they may not be here to read.
+    /// Names the built-in models that would fit, by their manifests, since they may not be downloaded.
     fn smaller_models(&self, model: &str, budget: Budget) -> String {
         let room = budget.bytes.saturating_sub(self.program());
         let names: Vec<_> = models::manifests()

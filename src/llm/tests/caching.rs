@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::super::{Callable, Cancel, Error, Lane, Run};
 use super::rig::{Reply, Rig, TINY};
 use super::*;
+use crate::base::cancel::Cancel;
 
 const SYSTEM: &str = "You run a house.";
 const KITCHEN: &str = "Set the kitchen light to 40";
@@ -149,8 +149,8 @@ fn warming_and_appraising_first_give_the_cold_answer() {
             (rig.prompt(system, KITCHEN), [Message::new(Role::System, system), user(KITCHEN)]);
         let words = rig.engine.prompter().request_span(&prompt, &messages, &rig.tools).unwrap();
         let tool = Callable { name: &rig.tools[0].name, schema: &rig.tools[0].parameters };
-        let (leaning, likelihood) = rig.engine.appraise(&prompt, Some(tool), words, run).unwrap();
-        (leaning.margin, likelihood)
+        let (appraisal, likelihood) = rig.engine.appraise(&prompt, Some(tool), words, run).unwrap();
+        (appraisal.margin, likelihood)
     };
     for name in TINY {
         let (_, cold_likelihood) = appraise(&mut Rig::new(name, |_| {}), SYSTEM, &mut Run::default());

@@ -2,8 +2,7 @@
 
 use llguidance::Matcher;
 
-use super::super::Callable;
-use super::super::grammar::Grammars;
+use super::super::decode::grammar::Grammars;
 use super::*;
 use crate::catalog::Tool;
 

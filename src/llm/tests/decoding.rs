@@ -1,6 +1,5 @@
 //! Guessing, and the limits on a reply.
 
-use super::super::{Error, Run};
 use super::rig::{Rig, TINY};
 use super::*;
 

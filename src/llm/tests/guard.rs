@@ -4,11 +4,11 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use super::super::template::python_json;
+use super::super::prompt::template::python_json;
 use super::*;
 
 /// A conversation and a tool with `text` in every place that a user or a server fills.
-fn everywhere(text: &str) -> (Vec<Message>, [ShownTool; 1]) {
+fn everywhere(text: &str) -> (Vec<Message>, [ToolDefinition; 1]) {
     let messages = vec![
         Message::new(Role::System, text),
         user(text),

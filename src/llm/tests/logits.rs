@@ -2,16 +2,18 @@
 
 use llguidance::toktrie::SimpleVob;
 
-use super::super::context::Context;
-use super::super::{Run, Token};
+use super::super::llama::context::Context;
+use super::super::llama::model::Model;
 use super::rig::Rig;
+use super::*;
 
 #[test]
 fn logits_on_demand_are_llama_cpp_s() {
     for name in ["granite", "llama", "lfm2", "mamba"] {
         let rig = Rig::new(name, |_| {});
         let prompt = rig.prompt("", "Set the kitchen light to 40").tokens;
-        let context = || Context::new(rig.engine.prompter().vocab.model(), &rig.settings, 1024).unwrap();
+        let model = Model::load(&rig.llm.path, &Device::Cpu).unwrap();
+        let context = || Context::new(&model, &rig.settings, 1024).unwrap();
         let (mut ours, mut theirs) = (context(), context());
         assert!(theirs.take_projection().is_some(), "{name}");
         let mut excesses = Vec::new();

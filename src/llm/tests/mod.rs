@@ -18,7 +18,9 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::{Prompter, ShownTool, Token, device};
+use super::llama::model::load_vocabulary;
+use super::token::Token;
+use super::*;
 use crate::chat::{Call, Message, Role};
 use crate::models::{self, Llm};
 
@@ -39,8 +41,7 @@ static FAMILIES: LazyLock<Vec<Family>> = LazyLock::new(|| {
             "granite" => granite().path,
             other => fixture(&format!("vocabularies/{other}.gguf")),
         };
-        let model =
-            vocabularies.entry(path).or_insert_with_key(|path| device::load_vocabulary(path).unwrap());
+        let model = vocabularies.entry(path).or_insert_with_key(|path| load_vocabulary(path).unwrap());
         let prompter = match name.as_str() {
             "granite" => Prompter::of_model(model.clone()),
             _ => Prompter::new(model.clone(), &template_source(expected["template"].as_str().unwrap())),
@@ -55,7 +56,7 @@ impl Family {
         FAMILIES.iter().find(|family| family.name == name).unwrap()
     }
 
-    fn tokens(&self, messages: &[Message], tools: &[ShownTool]) -> Vec<Token> {
+    fn tokens(&self, messages: &[Message], tools: &[ToolDefinition]) -> Vec<Token> {
         self.prompter
             .prompt(messages, tools)
             .unwrap_or_else(|error| panic!("{}: {error:#}", self.name))
@@ -96,8 +97,8 @@ fn called(calls: &[(&str, Value)]) -> Message {
     Message { calls: calls.iter().map(call).collect(), ..Message::new(Role::Assistant, "") }
 }
 
-fn tool(name: &str, description: &str, properties: Value) -> ShownTool {
+fn tool(name: &str, description: &str, properties: Value) -> ToolDefinition {
     let required: Vec<_> = properties.as_object().unwrap().keys().collect();
     let parameters = json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
-    ShownTool { name: name.into(), description: description.into(), parameters }
+    ToolDefinition { name: name.into(), description: description.into(), parameters }
 }

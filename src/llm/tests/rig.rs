@@ -2,10 +2,6 @@
 
 use tempfile::TempDir;
 
-use super::super::{
-    Callable, Calling, Device, Engine, EngineSettings, Error, Gate, Job, KvType, Lane, Output, Prompt, Run,
-    Sampling, Usage,
-};
 use super::*;
 
 /// Plain attention, a sliding window, a hybrid and a recurrent model, all with random weights.
@@ -14,10 +10,10 @@ pub const TINY: [&str; 4] = ["llama", "gemma2", "lfm2", "mamba"];
 pub struct Rig {
     pub name: &'static str,
     pub engine: Engine,
-    pub tools: Vec<ShownTool>,
+    pub tools: Vec<ToolDefinition>,
     pub max_tokens: usize,
     pub guessing: bool,
-    llm: Llm,
+    pub llm: Llm,
     pub settings: EngineSettings,
     _folder: TempDir,
 }
@@ -108,6 +104,6 @@ impl Rig {
 
 impl Reply {
     pub fn margin(&self) -> f32 {
-        self.output.leaning.as_ref().unwrap().margin
+        self.output.appraisal.as_ref().unwrap().margin
     }
 }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::super::template::Template;
+use super::super::prompt::template::Template;
 use super::*;
 use crate::chat::parse_messages;
 
@@ -17,8 +17,8 @@ static CASES: LazyLock<Vec<(Vec<Value>, Vec<Value>)>> = LazyLock::new(|| {
     list(&file["conversations"]).iter().flat_map(both).collect()
 });
 
-fn parsed((messages, tools): &(Vec<Value>, Vec<Value>)) -> (Vec<Message>, Vec<ShownTool>) {
-    let shown = |tool: &Value| ShownTool {
+fn parsed((messages, tools): &(Vec<Value>, Vec<Value>)) -> (Vec<Message>, Vec<ToolDefinition>) {
+    let shown = |tool: &Value| ToolDefinition {
         name: tool["function"]["name"].as_str().unwrap().into(),
         description: tool["function"]["description"].as_str().unwrap().into(),
         parameters: tool["function"]["parameters"].clone(),

@@ -4,7 +4,9 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use super::context::{Context, Guess};
-use super::{Error, Run, Token};
+use crate::llm::error::Error;
+use crate::llm::run::Run;
+use crate::llm::token::Token;
 
 /// About the length of a prompt with one tool.
 const PREFIX_TOKENS: usize = 200;
@@ -12,7 +14,7 @@ pub const BATCHES: [usize; 5] = [1, 4, 16, 32, 64];
 const ROUNDS: usize = 5;
 
 /// The median time of a pass over each of [`BATCHES`], after a short prefix, with one row of logits.
-pub(super) fn pass_costs(context: &mut Context) -> Result<[Duration; BATCHES.len()], Error> {
+pub fn pass_costs(context: &mut Context) -> Result<[Duration; BATCHES.len()], Error> {
     // Any tokens cost the same, and every vocabulary has these.
     let tokens: Vec<Token> = (0..=PREFIX_TOKENS as Token).map(|n| 10 + n % 100).collect();
     let mut run = Run::default();

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use llama_cpp_sys_2 as sys;
 
-use super::Token;
+use crate::llm::token::Token;
 
 /// Logits that are compared with llama.cpp's own, and the share of their size by which they may differ.
 const CHECKED_TOKENS: usize = 64;
@@ -20,6 +20,8 @@ pub struct Weights(pub NonNull<sys::ggml_tensor>);
 
 // SAFETY: weights are never written after loading.
 unsafe impl Send for Weights {}
+// SAFETY: as above.
+unsafe impl Sync for Weights {}
 
 impl Weights {
     fn tensor(&self) -> &sys::ggml_tensor {
@@ -36,6 +38,7 @@ impl Weights {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Projection {
     matrix: Weights,
     /// The same values in plain rows: `matrix` itself, or the embeddings that it is tied to.

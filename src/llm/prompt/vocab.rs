@@ -7,18 +7,19 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use aho_corasick::AhoCorasick;
 use anyhow::Result;
+use clru::CLruCache;
 use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 use llama_cpp_2::token_type::LlamaTokenAttr;
-use lru::LruCache;
 use serde_json::Value;
 
-use super::Token;
 use crate::base::digest::Digest;
+use crate::base::sync::lock;
+use crate::llm::token::Token;
 
 /// A Unicode noncharacter, reserved for a program's internal use.
 const SEAM: char = '\u{FDD0}';
@@ -39,7 +40,7 @@ pub struct Vocab {
     first_bytes: BTreeSet<u8>,
     last_bytes: BTreeSet<u8>,
     ends: Vec<Token>,
-    memo: Mutex<LruCache<Digest, Vec<Token>>>,
+    memo: Mutex<CLruCache<Digest, Vec<Token>>>,
 }
 
 impl Vocab {
@@ -71,7 +72,7 @@ impl Vocab {
             first_bytes,
             last_bytes,
             ends,
-            memo: Mutex::new(LruCache::new(MEMO_ENTRIES)),
+            memo: Mutex::new(CLruCache::new(MEMO_ENTRIES)),
         })
     }
 
@@ -228,13 +229,12 @@ impl Vocab {
         if !MEMO_BYTES.contains(&text.len()) {
             return self.raw(text);
         }
-        let memo = || self.memo.lock().unwrap_or_else(PoisonError::into_inner);
         let key = Digest::of([text]);
-        if let Some(tokens) = memo().get(&key) {
+        if let Some(tokens) = lock(&self.memo).get(&key) {
             return tokens.clone();
         }
         let tokens = self.raw(text);
-        memo().put(key, tokens.clone());
+        lock(&self.memo).put(key, tokens.clone());
         tokens
     }
 

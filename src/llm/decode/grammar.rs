@@ -4,24 +4,26 @@
 //! the logits unconstrained after an error.
 
 use std::fmt::Write;
+use std::hash::RandomState;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use clru::{CLruCache, CLruCacheConfig, WeightScale};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
-use lru::LruCache;
 use serde_json::{Value, json};
 
-use super::Token;
-use super::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, keyword};
-use super::vocab::Vocab;
 use crate::base::digest::Digest;
 use crate::catalog::Validator;
+use crate::llm::prompt::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, keyword};
+use crate::llm::prompt::vocab::Vocab;
+use crate::llm::token::Token;
 
 /// The cache is bounded by the size of the grammars' sources, each counted as at least
 /// [`MIN_SOURCE_BYTES`]. A compiled grammar takes some tens of times its source.
-const MAX_SOURCE_BYTES: usize = 512 * 1024;
+const MAX_SOURCE_BYTES: NonZeroUsize = NonZeroUsize::new(512 * 1024).unwrap();
 const MIN_SOURCE_BYTES: usize = 4 * 1024;
 
 /// A tool that the model may call.
@@ -49,12 +51,19 @@ impl TokenizerEnv for Tokenizer {
     }
 }
 
+struct SourceBytes;
+
+impl WeightScale<Digest, (Matcher, usize)> for SourceBytes {
+    fn weight(&self, _: &Digest, (_, bytes): &(Matcher, usize)) -> usize {
+        *bytes
+    }
+}
+
 pub struct Grammars {
     vocab: Arc<Vocab>,
     syntax: &'static Syntax,
     factory: ParserFactory,
-    compiled: LruCache<Digest, (Matcher, usize)>,
-    source_bytes: usize,
+    compiled: CLruCache<Digest, (Matcher, usize), RandomState, SourceBytes>,
 }
 
 impl Grammars {
@@ -71,7 +80,8 @@ impl Grammars {
         let tokenizer: TokEnv = Arc::new(Tokenizer { vocab: vocab.clone(), trie });
         let mut factory = ParserFactory::new_simple(&tokenizer)?;
         factory.quiet();
-        Ok(Self { vocab, syntax, factory, compiled: LruCache::unbounded(), source_bytes: 0 })
+        let compiled = CLruCache::with_config(CLruCacheConfig::new(MAX_SOURCE_BYTES).with_scale(SourceBytes));
+        Ok(Self { vocab, syntax, factory, compiled })
     }
 
     /// A matcher for one to `max_calls` calls of `tools`.
@@ -127,13 +137,7 @@ impl Grammars {
         let bytes = source.len().max(MIN_SOURCE_BYTES);
         let matcher = Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(source))?));
         // Requests get deep copies, so that the states their lexers learn do not pile up here.
-        self.compiled.put(key, (matcher.deep_clone(), bytes));
-        self.source_bytes += bytes;
-        while self.source_bytes > MAX_SOURCE_BYTES
-            && let Some((_, (_, bytes))) = self.compiled.pop_lru()
-        {
-            self.source_bytes -= bytes;
-        }
+        _ = self.compiled.put_with_weight(key, (matcher.deep_clone(), bytes));
         Ok(matcher)
     }
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::grammar::Grammars;
-use super::{Callable, Prompter};
+use super::grammar::{Callable, Grammars};
+use crate::llm::prompt::prompter::Prompter;
 use crate::machine::measure::median_micros;
 use crate::models;
 

@@ -5,8 +5,8 @@ use std::cell::OnceCell;
 
 use llguidance::toktrie::SimpleVob;
 
-use super::Token;
 use super::projection::Projection;
+use crate::llm::token::Token;
 
 /// A vocabulary starts with its commonest tokens. A choice among more than this many takes every logit.
 const COMMON_TOKENS: usize = 8192;

@@ -3,104 +3,23 @@
 //! Tokens that the grammar forces, and tokens that [`draft`] guesses, ride along in the pass that has
 //! to run anyway. Every open choice is still the model's, so the reply is that of plain decoding.
 
-use std::ops::Range;
-
 use anyhow::{Context as _, Result};
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
-use serde_json::Value;
 
-use super::context::{Guess, MAX_OUTPUTS};
 use super::draft::draft;
-use super::grammar::{Callable, Grammars};
-use super::logits::Logits;
-use super::sampling::{Sampler, Sampling};
-use super::syntax::Syntax;
-use super::template::python_json;
+use super::grammar::Grammars;
+use super::job::{Appraisal, Calling, Gate, Job, Output, Written};
+use super::sampling::Sampler;
 use super::text_stream::TextStream;
-use super::vocab::Vocab;
-use super::{Prompt, Prompter, Token};
+use crate::llm::llama::context::{Guess, MAX_OUTPUTS};
+use crate::llm::llama::logits::Logits;
+use crate::llm::prompt::prompter::Prompter;
+use crate::llm::prompt::syntax::Syntax;
+use crate::llm::prompt::vocab::Vocab;
+use crate::llm::token::Token;
 
 const MAX_GUESSED_TOKENS: usize = 64;
-
-/// A prompt, and what its reply may be.
-pub struct Job<'a> {
-    pub prompt: &'a Prompt,
-    /// Without it the reply is text.
-    pub calling: Option<Calling<'a>>,
-    /// A schema that a text reply must be the JSON of.
-    pub format: Option<&'a Value>,
-    pub sampling: &'a Sampling,
-    pub stop: &'a [String],
-    /// The text reports a result, so it may not end on the colon that announces it.
-    pub reports: bool,
-    pub max_tokens: usize,
-}
-
-/// The calls that a reply may make.
-pub struct Calling<'a> {
-    /// The likeliest first.
-    pub tools: Vec<Callable<'a>>,
-    pub max_calls: usize,
-    pub gate: Gate<'a>,
-    /// The words that arguments are probably taken from. Without them nothing is guessed.
-    pub request: Option<&'a str>,
-    /// Whether [`Leaning::margin`] is wanted even if the gate does not need it. It takes every token's logit.
-    pub weighs_text: bool,
-}
-
-/// Who decides whether a reply starts with a call.
-#[derive(Clone, Copy)]
-pub enum Gate<'a> {
-    /// The model, which may also call after some text.
-    Model,
-    /// Nobody: it does.
-    Open,
-    /// This test, at the reply's first token. If it fails, the reply is empty.
-    If(&'a dyn Fn(&Leaning) -> bool),
-}
-
-/// What the model makes of a prompt, where its reply starts.
-#[derive(Clone, Debug, Default)]
-pub struct Leaning {
-    /// By how many logits it prefers a call to text. Infinite if text was not weighed.
-    pub margin: f32,
-    /// Its last layer's output there. Empty if that cannot be read.
-    pub state: Vec<f32>,
-}
-
-#[derive(Debug, Default)]
-pub struct Output {
-    pub text: String,
-    /// Positions in [`Calling::tools`], with arguments. Empty if the reply was cut off.
-    pub calls: Vec<(usize, Value)>,
-    pub cut_off: bool,
-    /// The reply had started a call.
-    pub called: bool,
-    /// Present if the model was asked whether to call.
-    pub leaning: Option<Leaning>,
-    written: Written,
-}
-
-/// The text of a reply's calls, and how sure the model was of it.
-#[derive(Debug, Default)]
-struct Written {
-    bytes: Vec<u8>,
-    /// The bytes of each token that was chosen rather than forced, with its log-probability.
-    choices: Vec<(Range<usize>, f32)>,
-}
-
-impl Output {
-    /// The probability that the model gave to this value of the argument `key`.
-    pub fn certainty(&self, key: &str, value: &Value) -> Option<f32> {
-        let (text, value) = (str::from_utf8(&self.written.bytes).ok()?, python_json(value));
-        let find = |label: String| Some(text.find(&format!("{label}{value}"))? + label.len());
-        let start = find(format!("{}: ", Value::from(key))).or_else(|| find(format!("{key}=")))?;
-        let within =
-            |(bytes, _): &&(Range<usize>, f32)| bytes.end > start && bytes.start < start + value.len();
-        Some(self.written.choices.iter().filter(within).map(|(_, log)| log).sum::<f32>().exp())
-    }
-}
 
 /// Which tokens may start a call, and which may start or continue text.
 pub struct Openings {
@@ -146,7 +65,7 @@ pub struct Decoder<'a> {
     sequence: Vec<Token>,
     /// Present from the first token of the first call.
     written: Option<Written>,
-    leaning: Option<Leaning>,
+    appraisal: Option<Appraisal>,
     max_length: usize,
     finished: bool,
 }
@@ -172,7 +91,7 @@ impl<'a> Decoder<'a> {
             stream: TextStream::new(job.stop, sink),
             sequence: job.prompt.tokens.clone(),
             written: None,
-            leaning: None,
+            appraisal: None,
             max_length: job.prompt.tokens.len().saturating_add(job.max_tokens).min(context_tokens),
             finished: false,
         };
@@ -224,13 +143,13 @@ impl<'a> Decoder<'a> {
             && let Some((token, margin)) =
                 openings.margin(logits, calling.weighs_text || matches!(calling.gate, Gate::Model))
         {
-            let leaning = self.leaning.get_or_insert_with(|| Leaning { margin, state: state() });
+            let appraisal = self.appraisal.get_or_insert_with(|| Appraisal { margin, hidden_state: state() });
             // After some text, only a special token is unmistakably a call.
             let may_call = at_start || (self.vocab.is_special(token) && formatted.is_none());
             let calls = match calling.gate {
                 Gate::Model => may_call && margin >= 0.0,
                 Gate::Open => true,
-                Gate::If(test) => test(leaning),
+                Gate::If(test) => test(appraisal),
             };
             if calls {
                 return self.push_call(token);
@@ -322,7 +241,7 @@ impl<'a> Decoder<'a> {
             }
             _ => Vec::new(),
         };
-        Ok(Output { text: self.stream.finish(), calls, cut_off, called, leaning: self.leaning, written })
+        Ok(Output { text: self.stream.finish(), calls, cut_off, called, appraisal: self.appraisal, written })
     }
 }
 

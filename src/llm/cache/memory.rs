@@ -5,14 +5,19 @@
 //! rewound save whole states instead.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::RandomState;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use lru::LruCache;
+use clru::{CLruCache, CLruCacheConfig, WeightScale};
 
-use super::context::Context;
-use super::prefix_disk::PrefixDisk;
-use super::{Error, Prompt, Run, Token};
+use super::disk::PrefixDisk;
 use crate::base::digest::Digest;
+use crate::llm::error::Error;
+use crate::llm::llama::context::Context;
+use crate::llm::prompt::prompter::Prompt;
+use crate::llm::run::Run;
+use crate::llm::token::Token;
 
 /// Long stretches are cut this often, so that a clock at the end of a system prompt, or one more
 /// turn of a conversation, costs only the last segment.
@@ -36,12 +41,18 @@ struct Segment {
 #[derive(Default)]
 pub struct Prefixes(HashSet<Digest>);
 
+struct Bytes;
+
+impl WeightScale<Digest, Vec<u8>> for Bytes {
+    fn weight(&self, _: &Digest, state: &Vec<u8>) -> usize {
+        state.len()
+    }
+}
+
 pub struct PrefixCache {
     rewindable: bool,
-    states: LruCache<Digest, Vec<u8>>,
-    bytes: usize,
-    max_bytes: usize,
-    /// The current request's own words after each of its prompts.
+    states: CLruCache<Digest, Vec<u8>, RandomState, Bytes>,
+    /// The last segment of each prompt of the current request, so that a later step can resume from it.
     brief: HashMap<Digest, Vec<u8>>,
     /// Whole states that were taken on the way through a prompt, kept only if it succeeds.
     uncommitted: HashMap<Digest, Vec<u8>>,
@@ -51,7 +62,8 @@ pub struct PrefixCache {
 impl PrefixCache {
     pub fn new(rewindable: bool, max_bytes: usize, disk: Option<PrefixDisk>) -> Self {
         let (brief, uncommitted) = Default::default();
-        Self { rewindable, states: LruCache::unbounded(), bytes: 0, max_bytes, brief, uncommitted, disk }
+        let config = CLruCacheConfig::new(NonZeroUsize::MIN.saturating_add(max_bytes)).with_scale(Bytes);
+        Self { rewindable, states: CLruCache::with_config(config), brief, uncommitted, disk }
     }
 
     pub fn forget_request(&mut self) {
@@ -63,9 +75,7 @@ impl PrefixCache {
     }
 
     pub fn keep_only(&mut self, kept: &Prefixes) {
-        for key in self.held().0.difference(&kept.0) {
-            self.bytes -= self.states.pop(key).map_or(0, |state| state.len());
-        }
+        self.states.retain(|key, _| kept.0.contains(key));
     }
 
     /// Whether the system text and tools of `prompt` are saved, in memory or on disk.
@@ -120,13 +130,12 @@ impl PrefixCache {
             let held = self.rewindable && context.tokens().starts_with(&prompt.tokens[..span.end]);
             let state = if held { context.save(span) } else { self.uncommitted.remove(&key) };
             let Some(state) = state else { continue };
-            match (keep, &mut self.disk) {
-                (Keep::Briefly, _) => _ = self.brief.insert(key, state),
-                (Keep::OnDisk, Some(disk)) => {
-                    disk.write(&key, &state);
-                    self.insert(key, state);
-                }
-                _ => self.insert(key, state),
+            if let (Keep::OnDisk, Some(disk)) = (keep, &mut self.disk) {
+                disk.write(&key, &state);
+            }
+            match keep {
+                Keep::Briefly => _ = self.brief.insert(key, state),
+                _ => _ = self.states.put_with_weight(key, state),
             }
         }
     }
@@ -138,22 +147,9 @@ impl PrefixCache {
         // A request may bring the very tools of a catalog file, so any prompt may read from the disk.
         if !self.states.contains(&segment.key) {
             let state = self.disk.as_ref()?.read(&segment.key)?;
-            self.insert(segment.key, state);
+            _ = self.states.put_with_weight(segment.key, state);
         }
         self.states.get(&segment.key)
-    }
-
-    fn insert(&mut self, key: Digest, state: Vec<u8>) {
-        if state.len() > self.max_bytes {
-            return;
-        }
-        self.bytes += state.len();
-        self.states.put(key, state);
-        while self.bytes > self.max_bytes
-            && let Some((_, evicted)) = self.states.pop_lru()
-        {
-            self.bytes -= evicted.len();
-        }
     }
 
     fn segments(&self, prompt: &Prompt, fresh: bool) -> Vec<Segment> {

@@ -2,12 +2,13 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use llama_cpp_sys_2 as sys;
 
-use super::Cancel;
 use super::projection::Weights;
+use crate::base::cancel::Cancel;
+use crate::base::sync::lock;
 
 /// What llama.cpp's graphs call the input of the projection onto the vocabulary.
 const LAST_LAYER: &CStr = c"result_norm";
@@ -42,35 +43,31 @@ impl Hooks {
     }
 
     pub fn begin_pass(&self, cancel: &Cancel, headless: bool) {
-        *self.pass() = Pass { cancel: cancel.clone(), headless, ..Pass::default() };
+        *lock(&self.0) = Pass { cancel: cancel.clone(), headless, ..Pass::default() };
     }
 
     /// The projection onto the vocabulary and the embeddings, as far as the last pass used them.
     pub fn weights(&self) -> (Option<Weights>, Option<Weights>) {
-        let pass = self.pass();
+        let pass = lock(&self.0);
         (pass.projection, pass.embeddings)
     }
 
     /// Row `output` of the last pass, or nothing unless it gave exactly `outputs` rows.
     pub fn state(&self, output: usize, outputs: usize) -> Vec<f32> {
-        let Pass { states, width, .. } = &*self.pass();
+        let Pass { states, width, .. } = &*lock(&self.0);
         if states.len() == outputs * width { states[output * width..][..*width].to_vec() } else { Vec::new() }
-    }
-
-    fn pass(&self) -> MutexGuard<'_, Pass> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 unsafe extern "C" fn is_cancelled(data: *mut c_void) -> bool {
     // SAFETY: `data` is the `Hooks` of `install`, which outlives the context.
-    unsafe { &*data.cast::<Hooks>() }.pass().cancel.is_cancelled()
+    lock(unsafe { &(*data.cast::<Hooks>()).0 }).cancel.is_cancelled()
 }
 
 /// Called with `ask` for every node, and again once a wanted node is computed; `true` then means go on.
 unsafe extern "C" fn watch(node: *mut sys::ggml_tensor, ask: bool, data: *mut c_void) -> bool {
     // SAFETY: `data` is as above, and `node` is a live tensor.
-    let (mut pass, node) = unsafe { ((*data.cast::<Hooks>()).pass(), &*node) };
+    let (mut pass, node) = unsafe { (lock(&(*data.cast::<Hooks>()).0), &*node) };
     if ask {
         let [weights, input, ..] = node.src;
         let named = |tensor: *mut sys::ggml_tensor, name| {

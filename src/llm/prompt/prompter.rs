@@ -9,10 +9,12 @@ use serde_json::{Value, json};
 
 use super::syntax::{GENERIC, Syntax};
 use super::template::{Template, python_json};
+use super::tool::ToolDefinition;
 use super::vocab::Vocab;
-use super::{Token, common_prefix, device};
 use crate::base::digest::Digest;
 use crate::chat::{Call, Message, Role};
+use crate::llm::llama::model::load_vocabulary;
+use crate::llm::token::{Token, common_prefix};
 use crate::models::Llm;
 
 /// For model files that carry no template.
@@ -29,39 +31,14 @@ const PROBE: &str = "§probe";
 const LATE_INSTRUCTIONS: [&str; 3] =
     [r"\n\nFor each tool call,", "fulfill the request.", r"\n\nYou are provided with function signatures"];
 
-/// A tool as the model reads it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ShownTool {
-    pub name: String,
-    pub description: String,
-    pub parameters: Value,
-}
-
-impl ShownTool {
-    /// The tool in OpenAI's shape, which chat templates expect.
-    pub fn to_json(&self) -> Value {
-        let function =
-            json!({"name": self.name, "description": self.description, "parameters": self.parameters});
-        json!({"type": "function", "function": function})
-    }
-
-    fn probe() -> Self {
-        Self {
-            name: PROBE.into(),
-            description: String::new(),
-            parameters: json!({"type": "object", "properties": {}}),
-        }
-    }
-}
-
 /// A tokenized prompt, with the points up to which other prompts will repeat it.
 #[derive(Clone, Debug)]
 pub struct Prompt {
-    pub(super) tokens: Vec<Token>,
+    pub(in crate::llm) tokens: Vec<Token>,
     /// Where the text that any menu shares ends.
-    pub(super) shared: usize,
+    pub(in crate::llm) shared: usize,
     /// Where the text that any conversation with this menu shares ends.
-    pub(super) stable: usize,
+    pub(in crate::llm) stable: usize,
     /// The stable text holds nothing from a request, so its state may be kept on disk.
     pub persistent: bool,
 }
@@ -88,8 +65,8 @@ enum Form {
 
 /// A model's vocabulary, template and call syntax.
 pub struct Prompter {
-    pub(super) vocab: Arc<Vocab>,
-    pub(super) syntax: &'static Syntax,
+    pub(in crate::llm) vocab: Arc<Vocab>,
+    pub(in crate::llm) syntax: &'static Syntax,
     template: Template,
     /// For one tool, with the instructions in front of it. All tools' prefixes then share them.
     single: Option<Template>,
@@ -101,16 +78,16 @@ pub struct Prompter {
 impl Prompter {
     /// Reads a model's vocabulary and template, but not its weights.
     pub fn load(llm: &Llm) -> Result<Self> {
-        Self::of_model(device::load_vocabulary(&llm.path)?)
+        Self::of_model(load_vocabulary(&llm.path)?)
     }
 
-    pub(super) fn of_model(model: Arc<LlamaModel>) -> Result<Self> {
+    pub(in crate::llm) fn of_model(model: Arc<LlamaModel>) -> Result<Self> {
         let source = model.chat_template(Some("tool_use")).or_else(|_| model.chat_template(None));
         let source = source.map_or(Ok(CHATML.into()), |source| source.to_string())?;
         Self::new(model, &source)
     }
 
-    pub(super) fn new(model: Arc<LlamaModel>, source: &str) -> Result<Self> {
+    pub(in crate::llm) fn new(model: Arc<LlamaModel>, source: &str) -> Result<Self> {
         let vocab = Arc::new(Vocab::new(model)?);
         let template = Template::new(source, &vocab.bos_text(), &vocab.eos_text())?;
         let single = with_instructions_first(source)
@@ -123,12 +100,12 @@ impl Prompter {
             Self { vocab, syntax, template, single, renders_system: true, renders_calls: true, digest };
 
         let user = Message::new(Role::User, "Hello");
-        let shows_probe = |prompter: &Self, messages: &[Message], tools: &[ShownTool]| {
+        let shows_probe = |prompter: &Self, messages: &[Message], tools: &[ToolDefinition]| {
             prompter.render_as(Form::Native, messages, tools).is_ok_and(|text| text.contains(PROBE))
         };
         prompter.renders_system =
             shows_probe(&prompter, &[Message::new(Role::System, PROBE), user.clone()], &[]);
-        if !shows_probe(&prompter, std::slice::from_ref(&user), &[ShownTool::probe()]) {
+        if !shows_probe(&prompter, std::slice::from_ref(&user), &[probe_tool()]) {
             prompter.syntax = &GENERIC;
         }
         if prompter.replies_with_space() {
@@ -171,25 +148,26 @@ impl Prompter {
     }
 
     /// The tokens that `tool` adds to a list of tools.
-    pub fn tool_tokens(&self, tool: &ShownTool) -> Result<usize> {
+    pub fn tool_tokens(&self, tool: &ToolDefinition) -> Result<usize> {
         let messages = [Message::new(Role::User, PROBE)];
-        let tools = [ShownTool::probe(), ShownTool::probe(), tool.clone()];
+        let tools = [probe_tool(), probe_tool(), tool.clone()];
         let (without, with) = (self.render(&messages, &tools[..2])?, self.render(&messages, &tools)?);
         let start = with.floor_char_boundary(common_prefix(without.as_bytes(), with.as_bytes()));
         let end = with.ceil_char_boundary(start + with.len().saturating_sub(without.len()));
         Ok(self.vocab.tokenize(&with[start..end]).len())
     }
 
-    pub fn prompt(&self, messages: &[Message], tools: &[ShownTool]) -> Result<Prompt> {
+    pub fn prompt(&self, messages: &[Message], tools: &[ToolDefinition]) -> Result<Prompt> {
         let tokens = self.vocab.tokenize_prompt(&self.render(messages, tools)?);
         let mut other: Vec<_> = messages.iter().take_while(|m| m.role == Role::System).cloned().collect();
         other.push(Message::new(Role::User, PROBE));
-        let repeated = |tools: &[ShownTool]| -> Result<usize> {
+        let repeated = |tools: &[ToolDefinition]| -> Result<usize> {
             let other = self.vocab.tokenize_prompt(&self.render(&other, tools)?);
             Ok(common_prefix(&tokens[..tokens.len().saturating_sub(1)], &other))
         };
         let stable = repeated(tools)?;
-        let shared = repeated(&vec![ShownTool::probe(); tools.len().min(2)])?.min(stable);
+        let probes = vec![probe_tool(); tools.len().min(2)];
+        let shared = if tools.is_empty() { stable } else { repeated(&probes)?.min(stable) };
         Ok(Prompt { tokens, shared, stable, persistent: false })
     }
 
@@ -198,7 +176,7 @@ impl Prompter {
         &self,
         prompt: &Prompt,
         messages: &[Message],
-        tools: &[ShownTool],
+        tools: &[ToolDefinition],
     ) -> Result<Range<usize>> {
         let mut other = messages.to_vec();
         if let Some(request) = other.iter_mut().rfind(|message| message.role == Role::User) {
@@ -211,7 +189,7 @@ impl Prompter {
         Ok(start..prompt.tokens.len() - same_end.count())
     }
 
-    pub(super) fn render(&self, messages: &[Message], tools: &[ShownTool]) -> Result<String> {
+    pub(in crate::llm) fn render(&self, messages: &[Message], tools: &[ToolDefinition]) -> Result<String> {
         // Templates refuse much that clients send: results without calls, two user turns in a row.
         let native = (!self.syntax.is_generic()).then(|| self.render_as(Form::Native, messages, tools).ok());
         let mut text = match native.flatten() {
@@ -227,7 +205,7 @@ impl Prompter {
         Ok(text)
     }
 
-    fn render_as(&self, form: Form, messages: &[Message], tools: &[ShownTool]) -> Result<String> {
+    fn render_as(&self, form: Form, messages: &[Message], tools: &[ToolDefinition]) -> Result<String> {
         let mut tools: Vec<Value> = tools.iter().map(|tool| self.vocab.guard_json(&tool.to_json())).collect();
         let leading = messages.iter().take_while(|message| message.role == Role::System).count();
         let mut system: Vec<String> =
@@ -326,4 +304,9 @@ fn with_instructions_first(source: &str) -> Option<String> {
 
 fn prepend(turn: &mut Value, text: &str) {
     turn["content"] = format!("{text}\n\n{}", turn["content"].as_str().unwrap_or_default()).into();
+}
+
+fn probe_tool() -> ToolDefinition {
+    let parameters = json!({"type": "object", "properties": {}});
+    ToolDefinition { name: PROBE.into(), description: String::new(), parameters }
 }

@@ -5,8 +5,8 @@
 
 use serde_json::Value;
 
-use super::Callable;
-use super::syntax::{Arguments, Syntax, read_json};
+use super::grammar::Callable;
+use crate::llm::prompt::syntax::{Arguments, Syntax, read_json};
 
 /// Words guessed at once inside a free string. Each wrong one is evaluated for nothing.
 const WORDS_AHEAD: usize = 3;
@@ -115,9 +115,9 @@ impl<'a> Guesser<'a> {
     fn guess(&self, property: &Value, start: &str) -> Option<Value> {
         let mut candidates: Vec<Value> = match (&property["enum"], property["type"].as_str()) {
             (Value::Array(options), _) => {
-                let (mut said, unsaid): (Vec<_>, Vec<_>) =
+                let (mut said, others): (Vec<_>, Vec<_>) =
                     options.iter().cloned().partition(|o| self.mentions(o));
-                said.extend(unsaid.into_iter().filter(|_| start.len() > 1));
+                said.extend(others.into_iter().filter(|_| start.len() > 1));
                 said
             }
             (_, Some("integer" | "number")) => self
@@ -170,8 +170,8 @@ impl<'a> Guesser<'a> {
 mod tests {
     use serde_json::json;
 
-    use super::super::syntax::GENERIC;
     use super::*;
+    use crate::llm::prompt::syntax::GENERIC;
 
     fn continues(request: &str, arguments: &str) -> (String, bool) {
         let schema = json!({"required": ["note"], "properties": {

@@ -1,7 +1,6 @@
 //! One llama.cpp context, and which tokens it holds.
 //!
-//! After any error, the tokens that this type
-//! reports are still exactly those in llama.cpp's memory.
+//! After any error, the tokens that it reports are still exactly those in llama.cpp's memory.
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -16,10 +15,15 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 use llama_cpp_sys_2 as sys;
 
+use super::device::Device;
 use super::hooks::Hooks;
 use super::logits::Logits;
+use super::model::Model;
 use super::projection::Projection;
-use super::{Device, EngineSettings, Error, KvType, Run, Token, common_prefix};
+use super::settings::{EngineSettings, KvType};
+use crate::llm::error::Error;
+use crate::llm::run::Run;
+use crate::llm::token::{Token, common_prefix};
 use crate::models;
 
 /// Tokens in one pass. Larger batches are no faster on a CPU, and need more working memory.
@@ -41,27 +45,19 @@ pub struct Guess {
 pub struct Context {
     // Declared first so that it is dropped before the model and the hooks that it points to.
     llama: LlamaContext<'static>,
-    _model: Arc<LlamaModel>,
+    model: Arc<Model>,
     hooks: Arc<Hooks>,
     /// If present, passes stop before the logits, which this then computes as they are needed.
     projection: Option<Projection>,
     batch: LlamaBatch<'static>,
-    rewindable: bool,
     tokens: Vec<Token>,
     /// Positions whose logits the last pass gave, each with its index in that batch.
     outputs: Vec<(usize, i32)>,
 }
 
-/// Whether the state after a prefix can be recovered from the state after a longer sequence.
-pub fn is_rewindable(model: &LlamaModel) -> bool {
-    let architecture = model.meta_val_str("general.architecture").unwrap_or_default();
-    let window = model.meta_val_str(&format!("{architecture}.attention.sliding_window"));
-    !model.is_recurrent() && !model.is_hybrid() && !window.is_ok_and(|tokens| tokens != "0")
-}
-
 impl Context {
-    pub fn new(model: &Arc<LlamaModel>, settings: &EngineSettings, capacity: usize) -> anyhow::Result<Self> {
-        let rewindable = is_rewindable(model);
+    pub fn new(model: &Arc<Model>, settings: &EngineSettings, capacity: usize) -> anyhow::Result<Self> {
+        let rewindable = model.is_rewindable;
         let kv_type = match settings.kv_type {
             KvType::F16 => KvCacheType::F16,
             KvType::Q8 => KvCacheType::Q8_0,
@@ -79,7 +75,7 @@ impl Context {
             .with_type_v(kv_type)
             .with_offload_kqv(on_gpu)
             .with_op_offload(on_gpu)
-            .with_flash_attention_policy(if settings.flash_attention() {
+            .with_flash_attention_policy(if settings.kv_type.uses_flash_attention(&settings.device) {
                 sys::LLAMA_FLASH_ATTN_TYPE_AUTO
             } else {
                 sys::LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -88,8 +84,8 @@ impl Context {
         raw.n_outputs_max = MAX_OUTPUTS as u32;
         let hooks = Hooks::install(raw);
 
-        // SAFETY: `_model` keeps the model alive and in place until after `llama` is dropped.
-        let borrowed: &'static LlamaModel = unsafe { &*Arc::as_ptr(model) };
+        // SAFETY: `model` keeps the model alive and in place until after `llama` is dropped.
+        let borrowed: &'static LlamaModel = unsafe { &*Arc::as_ptr(&model.llama) };
         let llama = borrowed.new_context(models::backend(), params).map_err(|error| {
             let cause = models::last_llama_error().unwrap_or_else(|| error.to_string());
             anyhow!("cannot make a context of {capacity} tokens: {cause}")
@@ -97,23 +93,22 @@ impl Context {
         let batch = LlamaBatch::new(BATCH_TOKENS, 1);
         let mut context = Self {
             llama,
-            _model: model.clone(),
+            model: model.clone(),
             hooks,
             projection: None,
             batch,
-            rewindable,
             tokens: Vec::new(),
             outputs: Vec::new(),
         };
         // On a GPU, llama.cpp's own projection costs little.
         if !on_gpu {
-            context.projection = context.find_projection(settings.threads);
+            context.projection = *model.projection.get_or_init(|| context.find_projection(settings.threads));
             context.cut_memory(0);
         }
         Ok(context)
     }
 
-    /// Watches one whole pass, over any token.
+    /// Runs one whole pass to find the projection's weights, and checks them against its logits.
     fn find_projection(&mut self, threads: usize) -> Option<Projection> {
         self.evaluate(&[0], &[], &mut Run::default()).ok()?;
         let (matrix, embeddings) = self.hooks.weights();
@@ -153,7 +148,7 @@ impl Context {
     }
 
     fn cut_memory(&mut self, length: usize) {
-        if self.rewindable && self.llama.kv_cache_seq_rm(MAIN, Some(length as u32), None).is_ok() {
+        if self.model.is_rewindable && self.llama.kv_cache_seq_rm(MAIN, Some(length as u32), None).is_ok() {
             self.tokens.truncate(length);
         } else {
             self.llama.clear_kv_cache();
@@ -233,8 +228,8 @@ impl Context {
     /// The state of the tokens at `span`. Without rewinding, `span` must be all that is held.
     pub fn save(&mut self, span: Range<usize>) -> Option<Vec<u8>> {
         let flags = LlamaStateSeqFlags::empty();
-        let sequence = if self.rewindable { SCRATCH } else { MAIN };
-        if self.rewindable {
+        let sequence = if self.model.is_rewindable { SCRATCH } else { MAIN };
+        if self.model.is_rewindable {
             self.llama.kv_cache_seq_cp(MAIN, SCRATCH, Some(span.start as u32), Some(span.end as u32)).ok()?;
         }
         let mut state = vec![0; self.llama.state_seq_get_size_ext(sequence, flags)];
@@ -250,12 +245,12 @@ impl Context {
         if self.keep(&sequence[..start]) != start {
             return false;
         }
-        let target = if self.rewindable { SCRATCH } else { MAIN };
+        let target = if self.model.is_rewindable { SCRATCH } else { MAIN };
         // SAFETY: states come from `save` under the same model and settings, and from disk only with
         // a matching checksum. llama.cpp reads no further than the slice's length.
         let mut restored =
             unsafe { self.llama.state_seq_set_data_ext(state, target, LlamaStateSeqFlags::empty()) };
-        if self.rewindable {
+        if self.model.is_rewindable {
             restored = restored && self.llama.kv_cache_seq_cp(SCRATCH, MAIN, None, None).is_ok();
             self.clear_scratch();
         }
@@ -268,7 +263,7 @@ impl Context {
     }
 
     fn clear_scratch(&mut self) {
-        if self.rewindable {
+        if self.model.is_rewindable {
             // Removing a whole sequence cannot fail.
             _ = self.llama.kv_cache_seq_rm(SCRATCH, None, None);
         }

@@ -6,8 +6,8 @@ use llama_cpp_2::token::data::LlamaTokenData;
 use llama_cpp_2::token::data_array::LlamaTokenDataArray;
 use llguidance::toktrie::SimpleVob;
 
-use super::Token;
-use super::logits::Logits;
+use crate::llm::llama::logits::Logits;
+use crate::llm::token::Token;
 
 /// Recent tokens that the penalties look at.
 const PENALTY_WINDOW: i32 = 64;

@@ -49,7 +49,7 @@ impl PrefixDisk {
             return;
         }
         if let Err(error) = self.try_write(key, state) {
-            eprintln!("warning: prefixes are not saved in {}: {error}", self.folder.display());
+            tracing::warn!("prefixes are not saved in {}: {error}", self.folder.display());
             self.failed = true;
         }
     }

@@ -1,0 +1,10 @@
+//! Chooses a reply's tokens.
+
+pub mod decoder;
+mod draft;
+pub mod grammar;
+pub mod job;
+#[cfg(test)]
+mod measurements;
+pub mod sampling;
+mod text_stream;

@@ -1,0 +1,7 @@
+//! Turns conversations and tools into tokens.
+
+pub mod prompter;
+pub mod syntax;
+pub mod template;
+pub mod tool;
+pub mod vocab;
