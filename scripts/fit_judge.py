@@ -2,7 +2,7 @@
 """Fits the judge of a model: a linear probe of its last layer, and the calibration of `confidence`.
 
 Runs the model over the suite in models/judge, offering each request its best few tools one at a time,
-and writes models/MODEL.judge.json. Needs NumPy. List the result in src/router/judge.rs.
+and writes models/MODEL.judge.json. Needs NumPy. Name the result as `judge` in the model's manifest.
 """
 
 import argparse

@@ -22,10 +22,11 @@ const CONVERTER_VERSION: u32 = 1;
 
 /// Where the converted model lies, or will.
 pub fn output(manifest: &Manifest, recipe: &Recipe) -> PathBuf {
-    let Recipe { pre_tokenizer, quantization, q8_tensors, importance, .. } = recipe;
+    let Recipe { pre_tokenizer, quantization, q8_tensors, imatrix } = recipe;
     let settings = format!("{CONVERTER_VERSION} {pre_tokenizer} {quantization:?} {}", q8_tensors.join(" "));
     let sources = manifest.files.values().map(|pin| pin.sha256.as_bytes());
-    let digest = Digest::of(sources.chain([settings.as_bytes(), importance.as_deref().unwrap_or_default()]));
+    let imatrix = imatrix.as_ref().map_or(&[][..], |file| &file.bytes);
+    let digest = Digest::of(sources.chain([settings.as_bytes(), imatrix]));
     let file = format!("{}-{quantization:?}-{}.gguf", manifest.name, &digest.to_string()[..8]);
     paths::cache_dir().join("models").join(file)
 }

@@ -11,11 +11,14 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
+use crate::base::text::read_text;
+
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 const VERSION: i64 = 1;
+const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
 const BUILT_IN: &[&str] = &[
     include_str!("../../models/granite-4.0-350m.toml"),
@@ -28,8 +31,11 @@ const BUILT_IN: &[&str] = &[
     include_str!("../../models/paraphrase-multilingual-MiniLM-L12-v2.toml"),
     include_str!("../../models/e5-small-v2.toml"),
 ];
-const BUILT_IN_MATRICES: &[(&str, &[u8])] =
-    &[("granite-4.0-350m.imatrix.gguf", include_bytes!("../../models/granite-4.0-350m.imatrix.gguf"))];
+/// The files that the built-in manifests name as lying beside them.
+const BUILT_IN_FILES: &[(&str, &[u8])] = &[
+    ("granite-4.0-350m.imatrix.gguf", include_bytes!("../../models/granite-4.0-350m.imatrix.gguf")),
+    ("granite-4.0-350m.judge.json", include_bytes!("../../models/granite-4.0-350m.judge.json")),
+];
 
 /// Where a model comes from and how to use it. Exactly one of `llm` and `embedder` is set.
 #[derive(Clone, Debug, Deserialize)]
@@ -58,7 +64,18 @@ pub struct PinnedFile {
 #[serde(deny_unknown_fields)]
 pub struct LlmSettings {
     pub budget: usize,
+    /// A probe of the model's last layer that tells whether a tool suits a request.
+    pub judge: Option<SideFile>,
     convert: Option<Recipe>,
+}
+
+/// A file beside the manifest. The manifest gives its name, and it is read when the manifest is.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+pub struct SideFile {
+    name: String,
+    #[serde(skip)]
+    pub bytes: Cow<'static, [u8]>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -78,10 +95,8 @@ pub struct Recipe {
     /// Patterns of the tensors that stay at 8 bits.
     #[serde(default)]
     pub q8_tensors: Vec<String>,
-    imatrix: Option<String>,
-    /// The content of the file that `imatrix` names.
-    #[serde(skip)]
-    pub importance: Option<Cow<'static, [u8]>>,
+    /// The importance matrix, which tells the quantiser which weights matter most.
+    pub imatrix: Option<SideFile>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -96,11 +111,11 @@ pub enum Quantization {
 /// The built-in manifests: language models first, each kind led by its default.
 pub fn manifests() -> &'static [Manifest] {
     static ALL: LazyLock<Vec<Manifest>> = LazyLock::new(|| {
-        let matrix = |file: &str| {
-            let found = BUILT_IN_MATRICES.iter().find(|(name, _)| *name == file);
+        let beside = |file: &str| {
+            let found = BUILT_IN_FILES.iter().find(|(name, _)| *name == file);
             found.map(|(_, bytes)| Cow::Borrowed(*bytes)).context("it is not built in")
         };
-        let parse = |text: &&str| Manifest::parse(text, matrix).expect("built-in manifests are valid");
+        let parse = |text: &&str| Manifest::parse(text, beside).expect("built-in manifests are valid");
         BUILT_IN.iter().map(parse).collect()
     });
     &ALL
@@ -113,12 +128,12 @@ impl Manifest {
             return Ok(manifests().iter().find(|manifest| manifest.name.eq_ignore_ascii_case(spec)).cloned());
         }
         let beside = |file: &str| Ok(Cow::Owned(fs::read(Path::new(spec).with_file_name(file))?));
-        let read = || Self::parse(&fs::read_to_string(spec)?, beside);
+        let read = || Self::parse(&read_text(spec, MAX_MANIFEST_BYTES)?, beside);
         read().map(Some).with_context(|| format!("cannot read the manifest {spec}"))
     }
 
-    pub(super) fn parse(text: &str, matrix: impl Fn(&str) -> Result<Cow<'static, [u8]>>) -> Result<Self> {
-        let mut table: toml::Table = text.trim_start_matches('\u{feff}').parse()?;
+    pub(super) fn parse(text: &str, beside: impl Fn(&str) -> Result<Cow<'static, [u8]>>) -> Result<Self> {
+        let mut table: toml::Table = text.parse()?;
         match table.remove("version").and_then(|version| version.as_integer()) {
             Some(VERSION) => {}
             Some(newer) if newer > VERSION => bail!("version {newer} needs a newer shortlist"),
@@ -126,10 +141,11 @@ impl Manifest {
         }
         let mut manifest: Self = table.try_into()?;
         manifest.check()?;
-        if let Some(recipe) = manifest.llm.as_mut().and_then(|llm| llm.convert.as_mut())
-            && let Some(file) = &recipe.imatrix
-        {
-            recipe.importance = Some(matrix(file).with_context(|| format!("cannot read {file}"))?);
+        if let Some(llm) = &mut manifest.llm {
+            let imatrix = llm.convert.iter_mut().flat_map(|recipe| &mut recipe.imatrix);
+            for file in imatrix.chain(&mut llm.judge) {
+                file.bytes = beside(&file.name).with_context(|| format!("cannot read {}", file.name))?;
+            }
         }
         Ok(manifest)
     }
@@ -181,7 +197,7 @@ mod tests {
     const QWEN: &str = BUILT_IN[1];
 
     fn parse(text: &str) -> Result<Manifest> {
-        Manifest::parse(text, |_| bail!("no matrix"))
+        Manifest::parse(text, |_| bail!("no such file"))
     }
 
     #[test]
@@ -199,8 +215,10 @@ mod tests {
 
     #[test]
     fn a_manifest_saved_on_windows_reads_the_same() {
-        let saved = format!("\u{feff}{}", QWEN.replace('\n', "\r\n"));
-        assert_eq!(format!("{:?}", parse(&saved).unwrap()), format!("{:?}", parse(QWEN).unwrap()));
+        let file = tempfile::NamedTempFile::with_suffix(".toml").unwrap();
+        fs::write(&file, format!("\u{feff}{}", QWEN.replace('\n', "\r\n"))).unwrap();
+        let saved = Manifest::find(file.path().to_str().unwrap()).unwrap().unwrap();
+        assert_eq!(format!("{saved:?}"), format!("{:?}", parse(QWEN).unwrap()));
     }
 
     #[test]
@@ -214,6 +232,7 @@ mod tests {
             ("sha256 = \"3", "sha256 = \"", "64 lowercase"),
             ("Q4_K_M.gguf", "Q4_K_M.bin", "needs a GGUF file"),
             ("budget", "budgit", "budgit"),
+            ("[llm]", "[llm]\njudge = 'lost.json'", "cannot read lost.json"),
             ("[llm]", "[embedder]\n[llm]", "either"),
         ] {
             let error = format!("{:#}", parse(&QWEN.replace(from, to)).unwrap_err());

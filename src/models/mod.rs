@@ -15,14 +15,16 @@ mod safetensors;
 mod store;
 mod vocabulary;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
 pub use backend::{backend, last_llama_error};
 use hub::Hub;
+use manifest::LlmSettings;
 pub use manifest::{Manifest, manifests};
 
 /// The embedder used when none is named.
@@ -39,12 +41,36 @@ pub struct Llm {
     pub path: PathBuf,
     /// The default menu budget in tokens.
     pub budget: usize,
+    /// The content of the judge's file, if one was fitted for these weights.
+    pub judge: Option<Arc<[u8]>>,
 }
 
 impl Llm {
     /// The file's SHA-256 in hexadecimal. It is computed again only when the size or time changes.
     pub fn sha256(&self) -> Result<String> {
         store::remembered_sha256(&self.path, &store::checksum_notes())
+    }
+
+    /// Adds what the model's own manifest left out, from a built-in model with the same weights.
+    fn inheriting(mut self) -> Self {
+        self.judge = self.judge.take().or_else(|| self.inherited(judge));
+        self
+    }
+
+    /// One `part` of the built-in model whose weights are byte for byte the same as this one's.
+    fn inherited<T>(&self, part: fn(&LlmSettings) -> Option<T>) -> Option<T> {
+        manifests()
+            .iter()
+            .find_map(|manifest| part(manifest.llm.as_ref()?).filter(|_| self.has_weights_of(manifest)))
+    }
+
+    /// Sizes are compared first, so that a file of another model is never hashed.
+    fn has_weights_of(&self, manifest: &Manifest) -> bool {
+        let size = |path: &Path| fs::metadata(path).ok().map(|file| file.len());
+        let sha256 = |path: &Path| store::remembered_sha256(path, &store::checksum_notes()).ok();
+        let pulled = manifest.weights();
+        size(&self.path) == size(&pulled)
+            && sha256(&self.path).is_some_and(|own| sha256(&pulled) == Some(own))
     }
 }
 
@@ -78,13 +104,13 @@ pub fn llm(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
     if let Some(manifest) = manifest {
         manifest.pull()?;
     }
-    Ok(llm)
+    Ok(llm.inheriting())
 }
 
 /// Like [`llm`], but never downloads: `None` means that the model is yet to be pulled.
 pub fn pulled_llm(spec: Option<&str>, accelerated: bool) -> Result<Option<Llm>> {
     let (llm, manifest) = locate_llm(spec, accelerated)?;
-    Ok(manifest.is_none_or(|manifest| manifest.is_pulled()).then_some(llm))
+    Ok(manifest.is_none_or(|manifest| manifest.is_pulled()).then(|| llm.inheriting()))
 }
 
 /// The embedder for a name, a manifest file or the default; pulled first if missing.
@@ -120,6 +146,14 @@ impl Manifest {
         }
     }
 
+    /// Where a language model's GGUF file lies, or will once it is pulled.
+    fn weights(&self) -> PathBuf {
+        match self.recipe() {
+            Some(recipe) => convert::output(self, recipe),
+            None => Hub::from_env().folder(self).join(self.gguf_file().expect("checked when parsed")),
+        }
+    }
+
     fn pull(&self) -> Result<()> {
         if self.is_pulled() {
             return Ok(());
@@ -141,11 +175,12 @@ fn locate_llm(spec: Option<&str>, accelerated: bool) -> Result<(Llm, Option<Mani
     let Some(settings) = &manifest.llm else {
         bail!("{} is an embedder; the language models are {}", manifest.name, names(|m| m.llm.is_some()));
     };
-    let path = match manifest.recipe() {
-        Some(recipe) => convert::output(&manifest, recipe),
-        None => Hub::from_env().folder(&manifest).join(manifest.gguf_file().expect("checked when parsed")),
-    };
-    Ok((Llm { name: manifest.name.clone(), path, budget: settings.budget }, Some(manifest)))
+    let (name, path) = (manifest.name.clone(), manifest.weights());
+    Ok((Llm { name, path, budget: settings.budget, judge: judge(settings) }, Some(manifest)))
+}
+
+fn judge(settings: &LlmSettings) -> Option<Arc<[u8]>> {
+    Some(settings.judge.as_ref()?.bytes.as_ref().into())
 }
 
 fn plain_file(spec: &str) -> Result<Llm> {
@@ -164,7 +199,7 @@ fn plain_file(spec: &str) -> Result<Llm> {
         bail!("{spec} is not a GGUF file");
     }
     let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    Ok(Llm { name, path: std::path::absolute(path)?, budget: PLAIN_FILE_BUDGET })
+    Ok(Llm { name, path: std::path::absolute(path)?, budget: PLAIN_FILE_BUDGET, judge: None })
 }
 
 fn locate_embedder(spec: Option<&str>) -> Result<(EmbedderFiles, Manifest)> {
@@ -187,4 +222,47 @@ fn locate_embedder(spec: Option<&str>) -> Result<(EmbedderFiles, Manifest)> {
 
 fn names(wanted: fn(&Manifest) -> bool) -> String {
     manifests().iter().filter(|m| wanted(m)).map(|m| m.name.as_str()).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    const GRANITE_JUDGE: &[u8] = include_bytes!("../../models/granite-4.0-350m.judge.json");
+
+    fn judge_of(path: &Path) -> Option<Arc<[u8]>> {
+        llm(path.to_str(), false).unwrap().judge
+    }
+
+    #[test]
+    fn a_file_has_a_built_in_judge_only_if_it_has_the_same_weights() {
+        let (granite, folder) = (llm(None, false).unwrap(), tempfile::tempdir().unwrap());
+        assert_eq!(granite.judge.as_deref(), Some(GRANITE_JUDGE));
+        let (copy, tuned) = (folder.path().join("copy.gguf"), folder.path().join("granite-4.0-350m.gguf"));
+        let size = fs::copy(&granite.path, &copy).unwrap();
+        assert_eq!(judge_of(&copy), granite.judge);
+        // The same size and the same `general.name`, but other weights.
+        fs::rename(copy, &tuned).unwrap();
+        File::options().write(true).open(&tuned).unwrap().write_all_at(b"tuned", size / 2).unwrap();
+        assert_eq!(judge_of(&tuned), None);
+    }
+
+    #[test]
+    fn a_users_manifest_names_its_own_judge_or_inherits_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, imatrix) = (folder.path().join("mine.toml"), "granite-4.0-350m.imatrix.gguf");
+        fs::copy(
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("models").join(imatrix),
+            folder.path().join(imatrix),
+        )
+        .unwrap();
+        fs::write(folder.path().join("granite-4.0-350m.judge.json"), "my own").unwrap();
+        let manifest = include_str!("../../models/granite-4.0-350m.toml");
+        fs::write(&path, manifest).unwrap();
+        assert_eq!(judge_of(&path).as_deref(), Some(&b"my own"[..]));
+        fs::write(&path, manifest.replace("judge = ", "# ")).unwrap();
+        assert_eq!(judge_of(&path).as_deref(), Some(GRANITE_JUDGE));
+    }
 }

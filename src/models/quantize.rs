@@ -13,15 +13,15 @@ use candle_core::quantized::gguf_file::Content;
 use indicatif::{ProgressBar, ProgressStyle};
 use llama_cpp_sys_2 as sys;
 
+use super::backend::{backend, last_llama_error};
 use super::manifest::{Quantization, Recipe};
-use super::{backend, last_llama_error};
 
 /// Without a limit llama.cpp holds the whole embedding table as F32: 400 MB for the default model.
 const MAX_BUFFER_BYTES: usize = 16 << 20;
 
 pub fn run(recipe: &Recipe, input: &Path, output: &Path) -> Result<()> {
     backend();
-    let importance = recipe.importance.as_deref().map(mean_squares).transpose();
+    let importance = recipe.imatrix.as_ref().map(|file| mean_squares(&file.bytes)).transpose();
     let importance = importance.context("cannot read the importance matrix")?.unwrap_or_default();
     let matrix: Vec<_> = importance
         .iter()
@@ -97,7 +97,8 @@ mod tests {
 
     #[test]
     fn the_default_matrix_weighs_every_input_of_every_block() {
-        let entries = mean_squares(manifests()[0].recipe().unwrap().importance.as_ref().unwrap()).unwrap();
+        let entries =
+            mean_squares(&manifests()[0].recipe().unwrap().imatrix.as_ref().unwrap().bytes).unwrap();
         assert_eq!(entries.len(), 28 * 7);
         for (name, means) in entries {
             let inputs = if name.to_str().unwrap().contains("ffn_down") { 2048 } else { 1024 };

@@ -31,7 +31,12 @@ impl Rig {
     pub fn new(name: &'static str, adjust: impl FnOnce(&mut EngineSettings)) -> Self {
         let llm = match name {
             "granite" => granite(),
-            tiny => Llm { name: tiny.into(), path: fixture(&format!("weights/{tiny}.gguf")), budget: 400 },
+            tiny => Llm {
+                name: tiny.into(),
+                path: fixture(&format!("weights/{tiny}.gguf")),
+                budget: 400,
+                judge: None,
+            },
         };
         let folder = tempfile::tempdir().unwrap();
         let mut settings = EngineSettings {
