@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use tokenizers::{Tokenizer, TruncationParams};
 
 use super::bert::{Bert, Config};
+use super::words::{is_function_word, terms, words};
 use crate::base::digest::Digest;
 use crate::base::text::{head, read_text};
 use crate::models::EmbedderFiles;
@@ -22,6 +23,7 @@ const UNRELATED_DOCUMENTS: [&str; 3] =
     ["Lists the open invoices.", "Resizes an image.", "Restarts a router."];
 /// Below this, a model's cosines already start from about zero.
 const MIN_BASELINE: f32 = 0.15;
+const HASHED_DIMENSIONS: usize = 1024;
 
 /// A sentence embedding model with mean pooling.
 pub struct Embedder {
@@ -32,6 +34,11 @@ pub struct Embedder {
     dimensions: usize,
     /// The cosine of unrelated texts: 0 for most models, and over 0.7 for the E5 family.
     baseline: f32,
+    /// Absent in [`Self::hashed`].
+    model: Option<Model>,
+}
+
+struct Model {
     tokenizer: Tokenizer,
     bert: Bert,
     /// One thread for requests. A short text is dozens of tiny operations, and sharing each between
@@ -42,6 +49,19 @@ pub struct Embedder {
 impl Embedder {
     pub fn load(files: &EmbedderFiles) -> Result<Self> {
         Self::open(files).with_context(|| format!("cannot load the embedding model {}", files.name))
+    }
+
+    /// A bag of hashed word stems, which needs no weights. Texts are alike only if they share words.
+    pub fn hashed() -> Self {
+        Self {
+            name: "hashed".into(),
+            identity: Digest::of(["hashed"]),
+            query_prefix: String::new(),
+            document_prefix: String::new(),
+            dimensions: HASHED_DIMENSIONS,
+            baseline: 0.0,
+            model: None,
+        }
     }
 
     fn open(files: &EmbedderFiles) -> Result<Self> {
@@ -56,6 +76,8 @@ impl Embedder {
         tokenizer.with_padding(None).with_truncation(Some(truncation)).map_err(anyhow::Error::from_boxed)?;
         // A text that spells `[SEP]` is only text.
         tokenizer.set_encode_special_tokens(true);
+        let request_thread =
+            rayon::ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "embed".into()).build()?;
         let mut embedder = Self {
             baseline: 0.0,
             name: files.name.clone(),
@@ -63,12 +85,7 @@ impl Embedder {
             query_prefix: files.query_prefix.clone(),
             document_prefix: files.document_prefix.clone(),
             dimensions: config.hidden_size,
-            tokenizer,
-            bert: bert?,
-            request_thread: rayon::ThreadPoolBuilder::new()
-                .num_threads(1)
-                .thread_name(|_| "embed".into())
-                .build()?,
+            model: Some(Model { tokenizer, bert: bert?, request_thread }),
         };
         embedder.baseline = embedder.measure_baseline()?;
         Ok(embedder)
@@ -110,13 +127,16 @@ impl Embedder {
 
     /// The tokens that `embed` reads of this text, its markers included.
     pub fn count_tokens(&self, text: &str) -> usize {
-        self.tokens("", text).map_or(0, |tokens| tokens.len())
+        match &self.model {
+            Some(model) => model.tokens("", text).map_or(0, |tokens| tokens.len()),
+            None => words(head(text, MAX_BYTES)).count(),
+        }
     }
 
     /// Whether `embed` reads this text to its end.
     pub fn reads_whole(&self, text: &str) -> bool {
-        let limit = self.tokenizer.get_truncation().map_or(MAX_TOKENS, |truncation| truncation.max_length);
-        text.len() <= MAX_BYTES && self.count_tokens(text) < limit
+        let truncation = self.model.as_ref().and_then(|model| model.tokenizer.get_truncation());
+        text.len() <= MAX_BYTES && truncation.is_none_or(|limit| self.count_tokens(text) < limit.max_length)
     }
 
     pub(super) fn embed_queries(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
@@ -128,12 +148,9 @@ impl Embedder {
     }
 
     fn embed_with(&self, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
-        let sequences = texts.iter().map(|text| self.tokens(prefix, text)).collect::<Result<Vec<_>>>()?;
-        let mut vectors = match &batches(&sequences)[..] {
-            [one] => self.request_thread.install(|| self.bert.encode(one))?,
-            many => {
-                many.par_iter().map(|batch| self.bert.encode(batch)).collect::<Result<Vec<_>>>()?.concat()
-            }
+        let mut vectors = match &self.model {
+            Some(model) => model.encode(prefix, texts)?,
+            None => texts.iter().map(|text| hashed_stems(head(text, MAX_BYTES))).collect(),
         };
         for vector in &mut vectors {
             let norm = vector.iter().map(|x| x * x).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
@@ -141,11 +158,34 @@ impl Embedder {
         }
         Ok(vectors)
     }
+}
+
+impl Model {
+    fn encode(&self, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        let sequences = texts.iter().map(|text| self.tokens(prefix, text)).collect::<Result<Vec<_>>>()?;
+        Ok(match &batches(&sequences)[..] {
+            [one] => self.request_thread.install(|| self.bert.encode(one))?,
+            many => {
+                many.par_iter().map(|batch| self.bert.encode(batch)).collect::<Result<Vec<_>>>()?.concat()
+            }
+        })
+    }
 
     fn tokens(&self, prefix: &str, text: &str) -> Result<Vec<u32>> {
         let text = format!("{prefix}{}", head(text, MAX_BYTES));
         Ok(self.tokenizer.encode_fast(text, true).map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
     }
+}
+
+/// Counts each stem in the dimension that its hash selects. A text with no stems counts as the empty stem.
+fn hashed_stems(text: &str) -> Vec<f32> {
+    let mut stems: Vec<_> = words(text).filter(|word| !is_function_word(word)).flat_map(terms).collect();
+    stems.resize(stems.len().max(1), String::new());
+    let mut vector = vec![0.0; HASHED_DIMENSIONS];
+    for Digest([low, high, ..]) in stems.iter().map(|stem| Digest::of([stem])) {
+        vector[usize::from(u16::from_le_bytes([low, high])) % HASHED_DIMENSIONS] += 1.0;
+    }
+    vector
 }
 
 /// Groups sequences, in order, into batches of at most `BATCH_TOKENS`.

@@ -56,6 +56,16 @@ fn cache_file(folder: &Path) -> std::path::PathBuf {
 }
 
 #[test]
+fn the_hashed_embedder_relates_texts_by_their_stems() {
+    let texts = ["lock the door", "Doors, locking", "open the door", "play some music", "the"];
+    let vectors = Embedder::hashed().embed(&texts).unwrap();
+    let cosine = |a: usize, b: usize| vectors[a].iter().zip(&vectors[b]).map(|(x, y)| x * y).sum::<f32>();
+    for (a, b, expected) in [(0, 1, 1.0), (0, 2, 0.5), (0, 3, 0.0), (0, 4, 0.0), (4, 4, 1.0)] {
+        assert!((cosine(a, b) - expected).abs() < 1e-6, "{:?} and {:?}", texts[a], texts[b]);
+    }
+}
+
+#[test]
 fn vectors_match_the_reference_implementation_in_any_batch() {
     // From the model's ONNX export under ONNX Runtime, with mean pooling.
     let reference = [0.05763, 0.11175, -0.08787, 0.02514, 0.02163, 0.01080];
