@@ -3,6 +3,7 @@
 pub mod cancel;
 pub mod digest;
 pub mod http;
+pub mod log;
 pub mod paths;
 pub mod settings;
 pub mod sync;

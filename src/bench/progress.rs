@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing::info;
 
 use crate::base::cancel::Cancel;
 
@@ -72,7 +73,7 @@ impl Progress {
         let line = format!("{}{}: {:.0}% done{left}", self.title, self.step, share * 100.0);
         if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_EVERY {
             self.last_line = Instant::now();
-            eprintln!("{line}");
+            info!("{line}");
         }
         self.bar.set_position((share * STEPS) as u64);
         self.bar.set_message(line);

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use tracing::warn;
 
 use super::suite::{Case, Expected, MAX_FILE_BYTES, find_tool};
 use crate::base::text;
@@ -55,7 +56,7 @@ pub fn read(path: &Path) -> Result<String> {
         }
         let bytes = std::fs::read(path)?;
         ensure!(!bytes.contains(&0), "{} is not text; save the sheet as CSV UTF-8", path.display());
-        eprintln!("warning: {} is read as Windows-1252; if that is wrong, save it as UTF-8", path.display());
+        warn!("{} is read as Windows-1252; if that is wrong, save it as UTF-8", path.display());
         text::decode(encoding_rs::WINDOWS_1252.decode(&bytes).0.as_bytes())
     })
 }
@@ -76,7 +77,7 @@ pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
         let request = row.cell(columns.request);
         ensure!(!request.is_empty(), "the request is empty");
         if row.cells.len() <= columns.tool {
-            eprintln!("warning: line {} has no cell for a tool, so it wants no call", row.line);
+            warn!("line {} has no cell for a tool, so it wants no call", row.line);
         }
         let tools = tools(row.cell(columns.tool), catalog)?;
         Ok(Case {
@@ -121,11 +122,7 @@ fn without_header(rows: &[Row], catalog: &Catalog) -> Result<(Columns, usize)> {
     let (request, tool) = if named(left) > named(right) { (right, left) } else { (left, right) };
     let is_header = named(tool) > 0 && tools(rows[0].cell(tool), catalog).is_err();
     if is_header {
-        eprintln!(
-            "warning: line {} is taken as the header: {:?} is no tool",
-            rows[0].line,
-            rows[0].cell(tool)
-        );
+        warn!("line {} is taken as the header: {:?} is no tool", rows[0].line, rows[0].cell(tool));
     }
     Ok((Columns { request, tool, tag: None }, is_header.into()))
 }

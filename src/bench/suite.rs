@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
+use tracing::warn;
 
 use super::sheet;
 use crate::base::digest::Digest;
@@ -66,7 +67,7 @@ impl Suite {
         let cases = (cases.map(Path::to_owned).or(first(&["cases.jsonl", "cases.csv", "cases.tsv"])))
             .with_context(|| format!("{} has no cases.jsonl or cases.csv", folder.display()))?;
         let catalog = Catalog::load(&[first(&["tools.json", "tools.yaml"]).unwrap_or(folder.into())])?;
-        catalog.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        catalog.warnings().iter().for_each(|warning| warn!("{warning}"));
         let name = folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().into();
         Ok(Self { name, ..Self::with_cases(Arc::new(catalog), &cases)? })
     }

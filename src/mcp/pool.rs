@@ -15,6 +15,7 @@ use tokio::runtime::{self, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 use super::Settings;
 use super::child::ANCESTORS;
@@ -105,13 +106,10 @@ impl Pool {
             }
         }
         for late in self.status().iter().filter(|server| server.state == "starting") {
-            eprintln!(
-                "warning: MCP server `{}` is slow to start, so its tools are left out for now",
-                late.name
-            );
+            warn!("MCP server `{}` is slow to start, so its tools are left out for now", late.name);
         }
         for rule in self.settings.idle_rules(&self.tools()) {
-            eprintln!("warning: --allow {rule:?} names no tool; a rule is TOOL or SERVER/TOOL");
+            warn!("--allow {rule:?} names no tool; a rule is TOOL or SERVER/TOOL");
         }
     }
 
@@ -220,7 +218,7 @@ fn entries(files: &[PathBuf]) -> Result<Vec<Entry>> {
             entries.push(entry);
         }
     }
-    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    warnings.iter().for_each(|warning| warn!("{warning}"));
     ensure!(!entries.is_empty(), "--mcp names no server that can be used");
     ensure!(
         entries.len() <= MAX_SERVERS,

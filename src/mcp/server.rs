@@ -1,6 +1,5 @@
 //! Keeps one server connected: starts it, follows its tools, checks its health and restarts it.
 
-use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -12,6 +11,7 @@ use serde_json::Value;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
 
 use super::Settings;
 use super::file::Entry;
@@ -134,7 +134,7 @@ impl Server {
         };
         let ended = CancellationToken::new();
         if let State::Down(_) = self.state.send_replace(State::Ready(peer.clone(), ended.clone())) {
-            say(format!("MCP server `{}` is up again", self.entry.name));
+            info!("MCP server `{}` is up again", self.entry.name);
         }
         let _fail_pending_calls = ended.drop_guard();
         tokio::select! {
@@ -193,7 +193,7 @@ impl Server {
     }
 
     fn warn(&self, message: &str) {
-        say(format!("warning: MCP server `{}` {}", self.entry.name, self.entry.secrets.message(message)));
+        warn!("MCP server `{}` {}", self.entry.name, self.entry.secrets.message(message));
     }
 
     /// Sends the call at most once. Dropping the future tells the server to cancel it.
@@ -261,11 +261,6 @@ impl Server {
         });
         scrubbed.map_err(|_| CallError::Unknown("the result cannot be shown without a secret".into()))
     }
-}
-
-/// Unlike `eprintln!`, a closed or full stderr does not end the supervisor.
-fn say(line: String) {
-    _ = io::stderr().write_all((line + "\n").as_bytes());
 }
 
 fn is_lost_connection(error: &ServiceError) -> bool {

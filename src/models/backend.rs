@@ -1,20 +1,24 @@
-//! The process's one llama.cpp backend, and its log: silent, with errors kept for our own messages.
+//! The process's one llama.cpp backend. Its log goes to ours at debug level, and its last errors are kept.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::io::{self, Write};
-use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
-use std::{env, ptr};
+use std::sync::{Mutex, OnceLock};
+use std::{mem, ptr};
 
 use llama_cpp_2::llama_backend::LlamaBackend;
 use llama_cpp_sys_2 as sys;
+use tracing::debug;
+
+use crate::base::log::LLAMA;
+use crate::base::sync::lock;
 
 /// A failure logs its cause first and then a line for each caller, so one line is not enough.
 const ERROR_LINES_KEPT: usize = 4;
 
 static ERRORS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-static VERBOSE: LazyLock<bool> = LazyLock::new(|| env::var_os("SHORTLIST_DEBUG").is_some_and(|v| v == "1"));
+/// llama.cpp logs some lines in several parts.
+static UNFINISHED_LINE: Mutex<String> = Mutex::new(String::new());
 
-/// Starts llama.cpp on first use. Its log reaches stderr only with `SHORTLIST_DEBUG=1`.
+/// Starts llama.cpp on first use.
 pub fn backend() -> &'static LlamaBackend {
     static BACKEND: OnceLock<LlamaBackend> = OnceLock::new();
     BACKEND.get_or_init(|| {
@@ -26,20 +30,21 @@ pub fn backend() -> &'static LlamaBackend {
 
 /// The last errors that llama.cpp logged since the previous call, on one line.
 pub fn last_llama_error() -> Option<String> {
-    let lines = std::mem::take(&mut *ERRORS.lock().unwrap_or_else(PoisonError::into_inner));
+    let lines = mem::take(&mut *lock(&ERRORS));
     (!lines.is_empty()).then(|| lines.join("; "))
 }
 
 unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
     // SAFETY: llama.cpp passes a terminated string that outlives the call.
-    let text = unsafe { CStr::from_ptr(text) };
-    if *VERBOSE {
-        // A closed stderr must not panic inside a C callback.
-        let _ = io::stderr().write_all(text.to_bytes());
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    let mut line = lock(&UNFINISHED_LINE);
+    line.push_str(&text);
+    if line.ends_with('\n') {
+        mem::take(&mut *line).lines().for_each(|line| debug!(target: LLAMA, "{line}"));
     }
     if level == sys::GGML_LOG_LEVEL_ERROR {
-        let mut lines = ERRORS.lock().unwrap_or_else(PoisonError::into_inner);
-        lines.push(text.to_string_lossy().trim().to_owned());
+        let mut lines = lock(&ERRORS);
+        lines.push(text.trim().to_owned());
         if lines.len() > ERROR_LINES_KEPT {
             lines.remove(0);
         }

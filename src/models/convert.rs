@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use half::f16;
+use tracing::info;
 
 use super::architecture::{Config, Planned};
 use super::gguf::{self, Field, Shape};
@@ -45,7 +46,7 @@ pub fn run(manifest: &Manifest, recipe: &Recipe, source: &Path) -> Result<()> {
     // The F16 file is at most as large as the checkpoint, and the quantised one at most 60% of that.
     store::require_space(folder, manifest.files[WEIGHTS].size / 10 * 16)?;
     fs::create_dir(&scratch).with_context(|| format!("cannot write to {}", folder.display()))?;
-    eprintln!("Converting {} to {:?}; this is done once", manifest.name, recipe.quantization);
+    info!("Converting {} to {:?}; this is done once", manifest.name, recipe.quantization);
     let built = build(manifest, recipe, source, &scratch).and_then(|file| store::publish(&file, &output));
     let _ = fs::remove_dir_all(&scratch);
     built

@@ -16,6 +16,7 @@ use hf_hub::{Cache, Repo, RepoType};
 use hf_hub_tls::StatusCode;
 use indicatif::{DecimalBytes, ProgressBar};
 use tokio::time::{sleep, timeout};
+use tracing::info;
 
 use super::manifest::{Manifest, PinnedFile};
 use super::store;
@@ -95,7 +96,7 @@ impl Hub {
         let bytes = missing.iter().map(left).fold(0, u64::saturating_add);
         store::require_space(&folder, bytes)?;
         let Manifest { name, license, repository, .. } = manifest;
-        eprintln!("Downloading {name} ({}, {license}) from {repository}", DecimalBytes(bytes));
+        info!("Downloading {name} ({}, {license}) from {repository}", DecimalBytes(bytes));
         let download_all = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let api = ApiBuilder::from_cache(self.cache.clone())

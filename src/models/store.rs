@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use sha2::{Digest as _, Sha256};
+use tracing::info;
 
 use crate::base::digest::Digest;
 use crate::base::paths;
@@ -57,7 +58,7 @@ pub fn lock(folder: &Path, model: &str) -> Result<File> {
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
-                eprintln!("Waiting for another pull before {model}");
+                info!("Waiting for another pull before {model}");
                 file.lock()?;
             }
             Err(TryLockError::Error(error)) => return Err(error),

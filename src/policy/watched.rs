@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tracing::warn;
 
 use crate::base::text::read_text;
 
@@ -38,7 +39,7 @@ impl<T> Watched<T> {
             last.0 = now;
             match (self.read)(&self.path) {
                 Ok(contents) => last.1 = Arc::new(contents),
-                Err(error) => eprintln!("warning: {error:#}; its earlier contents stay in use"),
+                Err(error) => warn!("{error:#}; its earlier contents stay in use"),
             }
         }
         last.1.clone()

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use lru::LruCache;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
+use tracing::warn;
 
 use super::Embedder;
 use super::vectors::Vector;
@@ -109,8 +110,8 @@ impl State {
         if let Err(error) = &outcome
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            eprintln!(
-                "warning: embeddings cannot be kept in {}, so each start computes them: {error}",
+            warn!(
+                "embeddings cannot be kept in {}, so each start computes them: {error}",
                 self.path.display()
             );
         }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing::info;
 
 use super::bm25::Bm25;
 use super::fusion::Scores;
@@ -183,7 +184,7 @@ fn progress_bar(rows: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("Indexing tools {wide_bar} {pos}/{len}, {eta} left");
     let bar = ProgressBar::new(rows as u64).with_style(style.expect("the template is valid"));
     if bar.is_hidden() {
-        eprintln!("Indexing {rows} new tools and examples; later starts reuse the result");
+        info!("Indexing {rows} new tools and examples; later starts reuse the result");
     }
     bar
 }

@@ -147,6 +147,13 @@ fn a_pull_asks_for_the_pinned_revision_with_the_token_and_then_works_offline() {
 }
 
 #[test]
+fn a_pull_succeeds_though_its_log_cannot_be_written() {
+    let scene = Scene::new([Reply::Sound]);
+    succeeds(scene.pull().stderr(fs::File::options().write(true).open("/dev/full").unwrap()));
+    scene.assert_pulled();
+}
+
+#[test]
 fn files_lie_where_other_hub_clients_keep_them() {
     let scene = Scene::new([Reply::Sound]);
     let home = scene.home.path().join("elsewhere");

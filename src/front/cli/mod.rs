@@ -82,6 +82,7 @@ enum Command {
 ///
 /// The exit code is 0 on success, 2 on bad usage, and 1 if anything failed.
 pub fn run() -> ExitCode {
+    crate::base::log::init();
     let Err(error) = Cli::parse().run() else { return ExitCode::SUCCESS };
     // Whoever closed the pipe, such as `head`, has all that they want.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
