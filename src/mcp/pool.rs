@@ -108,9 +108,7 @@ impl Pool {
         for late in self.status().iter().filter(|server| server.state == "starting") {
             warn!("MCP server `{}` is slow to start, so its tools are left out for now", late.name);
         }
-        for rule in self.settings.idle_rules(&self.tools()) {
-            warn!("--allow {rule:?} names no tool; a rule is TOOL or SERVER/TOOL");
-        }
+        self.settings.rule_warnings(&self.tools()).iter().for_each(|warning| warn!("{warning}"));
     }
 
     /// Runs a future for a caller that has no runtime.

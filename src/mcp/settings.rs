@@ -2,15 +2,16 @@
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
-use wildmatch::WildMatch;
 
 use crate::base::settings::{list_or, one_or_many};
 use crate::catalog::Tool;
+use crate::policy::Pattern;
 
 #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
 #[group(id = "mcp_settings")]
@@ -29,7 +30,7 @@ pub struct Settings {
     /// Tools that may run unattended, as TOOL or SERVER/TOOL with * for any text; may be repeated
     #[arg(long, global = true, value_name = "RULE", value_delimiter = ',', env = "SHORTLIST_ALLOW")]
     #[serde(deserialize_with = "one_or_many")]
-    pub allow: Vec<String>,
+    pub allow: Vec<Rule>,
     /// The most rounds of calls in one request [default: 5]
     #[arg(long, global = true, value_name = "N", env = "SHORTLIST_MAX_STEPS")]
     max_steps: Option<NonZeroU32>,
@@ -48,6 +49,17 @@ pub struct Settings {
     /// Seconds between health checks.
     #[arg(skip)]
     probe_interval: Option<NonZeroU32>,
+}
+
+/// One `--allow` rule. An empty one allows nothing, yet counts as a rule having been given.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "String")]
+pub struct Rule(Pattern);
+
+impl From<String> for Rule {
+    fn from(text: String) -> Self {
+        Self(Pattern::new(&text))
+    }
 }
 
 impl Settings {
@@ -78,15 +90,22 @@ impl Settings {
 
     /// Whether a rule names `tool`. What its server says about it plays no part.
     pub fn allows(&self, tool: &Tool) -> bool {
-        self.allow.iter().any(|rule| matches(rule, tool))
+        self.allow.iter().any(|Rule(pattern)| pattern.matches_strictly(tool))
     }
 
-    /// The rules that name none of `tools`, which are most likely misspelt.
-    pub(super) fn idle_rules<'a>(
-        &'a self,
-        tools: &'a [impl AsRef<Tool>],
-    ) -> impl Iterator<Item = &'a String> {
-        self.allow.iter().filter(|rule| !tools.iter().any(|tool| matches(rule, tool.as_ref())))
+    /// A warning for each rule that allows none of `tools`, and so is most likely a mistake.
+    pub(super) fn rule_warnings(&self, tools: &[Arc<Tool>]) -> Vec<String> {
+        let patterns = self.allow.iter().map(|Rule(pattern)| pattern);
+        let unused = patterns.filter(|pattern| !tools.iter().any(|tool| pattern.matches_strictly(tool)));
+        let warning = |pattern: &Pattern| {
+            let rule = pattern.as_str();
+            let cure = match tools.iter().any(|tool| pattern.is_server_of(tool)) {
+                true => format!("to allow every tool of that server, write \"{rule}/*\""),
+                false => "a rule is TOOL or SERVER/TOOL".into(),
+            };
+            format!("--allow {rule:?} names no tool; {cure}")
+        };
+        unused.map(warning).collect()
     }
 
     pub(super) fn max_steps(&self) -> usize {
@@ -118,18 +137,15 @@ fn seconds(given: Option<NonZeroU32>, default: u32) -> Duration {
     Duration::from_secs(given.map_or(default, NonZeroU32::get).into())
 }
 
-/// The parts are matched apart, so that no server can pass for another by the names that it gives its tools.
-fn matches(rule: &str, tool: &Tool) -> bool {
-    let (server, name) = rule.trim().rsplit_once('/').unwrap_or(("*", rule.trim()));
-    tool.server.as_ref().is_some_and(|own| WildMatch::new(server).matches(own))
-        && WildMatch::new(name).matches(&tool.name)
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn allowing(rules: &[&str]) -> Settings {
+        toml::from_str(&format!("allow = {rules:?}")).unwrap()
+    }
 
     #[test]
     fn a_rule_names_tools_by_server_and_name() {
@@ -147,7 +163,20 @@ mod tests {
         ];
         for (rule, server, name, expected) in cases {
             let tool = Tool::from_value(&json!({"name": name, "server": server})).unwrap();
-            assert_eq!(matches(rule, &tool), expected, "{rule:?} on {tool}");
+            assert_eq!(allowing(&[rule]).allows(&tool), expected, "{rule:?} on {tool}");
         }
+    }
+
+    #[test]
+    fn a_servers_name_allows_nothing_and_the_warning_gives_the_cure() {
+        let tool = Arc::new(Tool::from_value(&json!({"name": "drop", "server": "db"})).unwrap());
+        assert!(!allowing(&["db"]).allows(&tool));
+        assert_eq!(
+            allowing(&["db", "db/*", "dorp"]).rule_warnings(&[tool]),
+            [
+                r#"--allow "db" names no tool; to allow every tool of that server, write "db/*""#,
+                r#"--allow "dorp" names no tool; a rule is TOOL or SERVER/TOOL"#,
+            ]
+        );
     }
 }
