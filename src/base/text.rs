@@ -6,15 +6,20 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use anyhow::{Context, Result, ensure};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8};
+use tracing::warn;
 
 /// Reads and decodes a file or pipe of at most `max_bytes`. Errors name the file.
 pub fn read_text(path: impl AsRef<Path>, max_bytes: u64) -> Result<String> {
     let path = path.as_ref();
-    read_bounded(path, max_bytes)
-        .and_then(decode_owned)
-        .with_context(|| format!("cannot read {}", path.display()))
+    let decoded = read_bounded(path, max_bytes).and_then(|bytes| decode(&bytes));
+    let (text, encoding) = decoded.with_context(|| format!("cannot read {}", path.display()))?;
+    if encoding.output_encoding() != UTF_8 {
+        warn!("{} is read as {}; if that is wrong, save it as UTF-8", path.display(), encoding.name());
+    }
+    Ok(text)
 }
 
 fn read_bounded(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
@@ -28,50 +33,17 @@ fn read_bounded(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8 or UTF-16, with or without a byte order mark.
-///
-/// Anything else is an error that names the line: a guessed code page would corrupt names silently.
-pub fn decode(bytes: &[u8]) -> Result<String> {
-    decode_owned(bytes.to_vec())
-}
-
-fn decode_owned(bytes: Vec<u8>) -> Result<String> {
-    let encoding = Encoding::for_bom(&bytes).map_or_else(|| sniff(&bytes), |(encoding, _)| encoding);
-    let mut text = if encoding == UTF_8 { from_utf8(bytes)? } else { from_utf16(encoding, &bytes)? };
-    ensure!(!text.contains('\0'), "it has a zero byte, like a binary or UTF-32 file; save it as UTF-8 text");
-    if text.contains('\r') {
-        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
-    }
-    if text.contains('\u{feff}') {
-        // Files joined with `cat` have a mark at the start of each part.
-        text = text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n");
-    }
-    Ok(text)
-}
-
-/// UTF-8 text has no zero bytes. In UTF-16 they are the high halves of spaces, digits and punctuation.
-fn sniff(bytes: &[u8]) -> &'static Encoding {
-    let zeros = |offset| bytes.iter().take(4096).skip(offset).step_by(2).filter(|&&byte| byte == 0).count();
-    match (zeros(0), zeros(1)) {
-        // A stray zero or two is damage to UTF-8, not a sign of UTF-16.
-        (even, odd) if (even + odd) * 32 < bytes.len().min(4096) => UTF_8,
-        (even, odd) if odd > 2 * even => UTF_16LE,
-        (even, odd) if even > 2 * odd => UTF_16BE,
-        _ => UTF_8,
-    }
-}
-
-fn from_utf8(bytes: Vec<u8>) -> Result<String> {
-    String::from_utf8(bytes).or_else(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-        bail!("line {line} is not valid UTF-8; save the file as UTF-8")
-    })
-}
-
-fn from_utf16(encoding: &'static Encoding, bytes: &[u8]) -> Result<String> {
-    let text = encoding.decode_without_bom_handling_and_without_replacement(bytes);
-    Ok(text.context("it is binary or damaged UTF-16; save it as UTF-8 text")?.into_owned())
+/// Decodes as a browser does: by the byte order mark, or else by the likeliest encoding.
+fn decode(bytes: &[u8]) -> Result<(String, &'static Encoding)> {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    // One accented letter fits many code pages. A western domain settles that for Excel's Windows-1252.
+    let (text, encoding, is_damaged) = detector.guess(Some(b"fr"), Utf8Detection::Allow).decode(bytes);
+    ensure!(
+        !is_damaged && !text.contains('\0'),
+        "it is binary, or text in an unknown encoding; save it as UTF-8"
+    );
+    Ok((text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"), encoding))
 }
 
 /// The longest start of `text` that has at most `max_bytes` and ends between characters.
@@ -91,16 +63,35 @@ mod tests {
                 let saved = format!("{mark}{}", clean.replace('\n', ending));
                 let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
                 let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
-                for bytes in [saved.as_bytes(), &little, &big] {
-                    assert_eq!(decode(bytes).unwrap(), clean, "{bytes:?}");
+                let saves = if mark.is_empty() {
+                    vec![saved.as_bytes()]
+                } else {
+                    vec![saved.as_bytes(), &little, &big]
+                };
+                for bytes in saves {
+                    assert_eq!(decode(bytes).unwrap().0, clean, "{bytes:?}");
                 }
             }
         }
     }
 
     #[test]
-    fn a_legacy_code_page_is_refused_with_its_line() {
-        assert!(decode(b"one\ncaf\xe9\n").unwrap_err().to_string().starts_with("line 2 is not valid UTF-8"));
+    fn a_short_csv_from_excel_keeps_its_accented_letter() {
+        for word in [
+            "café", "Müller", "mañana", "à", "crème", "Åse", "Søren", "Straße", "não", "£5", "€5", "20°",
+            "it’s",
+        ] {
+            let text = format!("request,tool\nGo to {word},navigate\n");
+            assert_eq!(decode(&encoding_rs::WINDOWS_1252.encode(&text).0).unwrap().0, text);
+        }
+    }
+
+    #[test]
+    fn what_is_not_text_is_refused() {
+        // A spreadsheet's own format, UTF-16 without a mark, and UTF-16 that was cut short.
+        for bytes in [&b"PK\x03\x04\x14\x00\x08\xe9"[..], b"h\0i\0", b"\xff\xfeh\0i"] {
+            assert!(decode(bytes).unwrap_err().to_string().ends_with("save it as UTF-8"), "{bytes:?}");
+        }
     }
 
     #[test]

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::cell::Cell;
 use super::figures::{Metric, shares};
 use super::ranking::{Measure, Ranked, by_method};
 use super::stats::{self, SIGNIFICANCE, sign_test};
 use super::store::Settings;
-use super::summary::Cell;
 use super::trial::{Arm, Outcome, Sweep, Trial, Variant};
 
 /// With fewer cases than this, only a collapse is significant.

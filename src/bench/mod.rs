@@ -6,6 +6,8 @@
 
 mod advice;
 mod attempt;
+mod case;
+mod cell;
 mod faults;
 pub mod figures;
 pub mod import;

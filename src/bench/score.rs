@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::suite::{Case, Expected};
+use super::case::{Case, Expected};
 use crate::catalog::Catalog;
 use crate::chat::Call;
 

@@ -1,13 +1,10 @@
 //! Spreadsheet files: cases as a spreadsheet saves them, and CSV that is safe to open in one.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tracing::warn;
 
-use super::suite::{Case, Expected, MAX_FILE_BYTES, find_tool};
-use crate::base::text;
+use super::case::{Case, Expected, find_tool};
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
 
@@ -46,19 +43,6 @@ struct Columns {
     request: usize,
     tool: usize,
     tag: Option<usize>,
-}
-
-/// Reads Unicode text, or else the code page in which a western Excel saves plain CSV.
-pub fn read(path: &Path) -> Result<String> {
-    text::read_text(path, MAX_FILE_BYTES).or_else(|error| {
-        if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_FILE_BYTES) {
-            return Err(error);
-        }
-        let bytes = std::fs::read(path)?;
-        ensure!(!bytes.contains(&0), "{} is not text; save the sheet as CSV UTF-8", path.display());
-        warn!("{} is read as Windows-1252; if that is wrong, save it as UTF-8", path.display());
-        text::decode(encoding_rs::WINDOWS_1252.decode(&bytes).0.as_bytes())
-    })
 }
 
 /// Reads rows of a request and its tool. The delimiter is the one that makes sense of the most rows.

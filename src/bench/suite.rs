@@ -1,13 +1,15 @@
 //! A catalog with labelled requests. Every label names a tool of the catalog, or loading fails.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tracing::warn;
 
+pub use super::case::Case;
+use super::case::{Expected, find_tool};
 use super::sheet;
 use crate::base::digest::Digest;
 use crate::base::text::read_text;
@@ -24,30 +26,6 @@ pub struct Suite {
     /// How many of the catalog's first tools are the suite's own. The rest are padding.
     pub own_tools: usize,
     pub cases: Vec<Case>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Case {
-    pub id: String,
-    pub tag: Option<String>,
-    pub messages: Vec<Message>,
-    /// In any order. Empty if no call is wanted.
-    pub expect: Vec<Expected>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Expected {
-    /// A position in the suite's catalog.
-    pub tool: usize,
-    /// The acceptable values of each argument. Absent if only the tool is labelled.
-    pub arguments: Option<Map<String, Value>>,
-}
-
-impl Case {
-    /// The distinct tools that the case wants called.
-    pub fn tools(&self) -> BTreeSet<usize> {
-        self.expect.iter().map(|expected| expected.tool).collect()
-    }
 }
 
 impl Suite {
@@ -75,10 +53,11 @@ impl Suite {
     /// Reads a file of cases, JSON Lines or CSV, for `catalog`.
     pub fn with_cases(catalog: Arc<Catalog>, path: &Path) -> Result<Self> {
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let text = read_text(path, MAX_FILE_BYTES)?;
         let cases = if matches!(&*extension, "jsonl" | "ndjson" | "json") {
-            json_cases(&read_text(path, MAX_FILE_BYTES)?, &catalog)
+            json_cases(&text, &catalog)
         } else {
-            sheet::cases(&sheet::read(path)?, &catalog)
+            sheet::cases(&text, &catalog)
         };
         let cases = cases.with_context(|| path.display().to_string())?;
         ensure!(!cases.is_empty(), "{} has no cases", path.display());
@@ -154,18 +133,6 @@ fn expected(call: &Value, catalog: &Catalog) -> Result<Expected> {
         _ => bail!("the `arguments` of {name:?} must be an object"),
     };
     Ok(Expected { tool: find_tool(catalog, name, call["server"].as_str())?, arguments })
-}
-
-/// The position of a tool that a label names.
-pub fn find_tool(catalog: &Catalog, name: &str, server: Option<&str>) -> Result<usize> {
-    catalog.find(name, server).with_context(|| {
-        let labels: Vec<_> = catalog.named(name).iter().map(|&tool| catalog.label(tool)).collect();
-        match server {
-            _ if labels.is_empty() => format!("the catalog has no tool named {name:?}"),
-            Some(server) => format!("the server {server:?} has no tool named {name:?}"),
-            None => format!("several tools are named {name:?}; write one of {}", labels.join(", ")),
-        }
-    })
 }
 
 #[cfg(test)]

@@ -1,17 +1,18 @@
 //! All that a run says about one model: an entry of `summary.json`, and the source of every report.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use serde::Serialize;
 
 use super::advice::Advice;
+use super::cell::Cell;
 use super::faults::Faults;
-use super::figures::{Figures, Metric, figures, rate};
+use super::figures::rate;
 use super::plan::NEEDLE_POSITIONS;
 use super::ranking::{self, Retrieval};
 use super::stats::Estimate;
 use super::store::{Header, Results};
-use super::trial::{Arm, Outcome, Sweep, Trial, Variant, group};
+use super::trial::{Arm, Sweep, Trial, group};
 
 #[derive(Serialize)]
 pub struct Summary<'a> {
@@ -33,18 +34,6 @@ pub struct Summary<'a> {
     pub trials: Vec<&'a Trial>,
 }
 
-/// One variant at one size, over all cases or those of one tag.
-#[derive(Serialize)]
-pub struct Cell {
-    #[serde(flatten)]
-    pub variant: Variant,
-    pub size: usize,
-    pub tag: Option<String>,
-    pub cases: usize,
-    pub outcomes: BTreeMap<Outcome, usize>,
-    pub metrics: Figures,
-}
-
 /// How often the full list's model chose a tool that stood in one fifth of the list.
 #[derive(Serialize)]
 pub struct Needle {
@@ -53,36 +42,6 @@ pub struct Needle {
     pub fifth: usize,
     /// Absent if the list does not fit.
     pub right_tool: Option<Estimate>,
-}
-
-impl Cell {
-    fn of(variant: Variant, size: usize, tag: Option<String>, trials: &[&Trial]) -> Self {
-        let outcomes = group(trials, |trial| Some(trial.outcome));
-        Self {
-            variant,
-            size,
-            tag,
-            cases: trials.iter().map(|trial| &trial.slot.case).collect::<HashSet<_>>().len(),
-            outcomes: outcomes.into_iter().map(|(outcome, trials)| (outcome, trials.len())).collect(),
-            metrics: figures(trials),
-        }
-    }
-
-    pub fn count(&self, outcome: Outcome) -> usize {
-        self.outcomes.get(&outcome).copied().unwrap_or(0)
-    }
-
-    pub fn trials(&self) -> usize {
-        self.outcomes.values().sum()
-    }
-
-    pub fn never_fits(&self) -> bool {
-        self.count(Outcome::DoesNotFit) == self.trials()
-    }
-
-    pub fn value(&self, metric: Metric) -> Option<f64> {
-        self.metrics.get(&metric).map(|estimate| estimate.value)
-    }
 }
 
 impl<'a> Summary<'a> {
@@ -210,6 +169,7 @@ fn needle(trials: &[&Trial]) -> Vec<Needle> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::trial::Outcome;
     use super::*;
 
     #[test]

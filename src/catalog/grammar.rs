@@ -13,7 +13,8 @@ use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::normal::{Kind, child, kind, normal_schema, place};
+use super::keywords::{Kind, child, kind, place};
+use super::normal::normal_schema;
 use super::types::type_names;
 use super::{refs, validate};
 

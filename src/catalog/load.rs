@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::limits::MAX_TOOLS;
 use super::parse::{self, Contents};
-use super::{MAX_TOOLS, Tool};
+use super::tool::Tool;
 use crate::base::text::read_text;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;

@@ -4,6 +4,8 @@
 //! awkward schema costs nothing to the rest.
 
 mod grammar;
+mod keywords;
+mod limits;
 mod load;
 mod normal;
 mod parse;
@@ -19,13 +21,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 pub use self::grammar::grammar_schema;
-
+use self::limits::MAX_TOOLS;
 pub use self::tool::Tool;
 pub use self::validate::{Validator, validate};
 use crate::base::digest::Digest;
-
-/// The most tools in one catalog.
-pub const MAX_TOOLS: usize = 200_000;
 
 /// A set of tools in the order given. No two have the same name and server.
 #[derive(Debug)]

@@ -6,52 +6,12 @@
 use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
 
+use super::keywords::{Kind, child, kind, place};
+use super::limits::{MAX_DEPTH, Unusable};
 use super::refs;
-use super::tool::Unusable;
 use super::types::{has_type, parse_type, type_names};
 
-/// Nesting of JSON objects and arrays. It bounds every recursion over a schema.
-pub const MAX_DEPTH: usize = 64;
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
-
-/// What a keyword's value must be.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    Schema,
-    SchemaList,
-    SchemaMap,
-    Number,
-    Count,
-    Text,
-    Flag,
-    Other,
-    Unknown,
-}
-
-pub(super) fn kind(keyword: &str) -> Kind {
-    match keyword {
-        "items"
-        | "additionalProperties"
-        | "propertyNames"
-        | "contains"
-        | "not"
-        | "if"
-        | "then"
-        | "else"
-        | "unevaluatedItems"
-        | "unevaluatedProperties" => Kind::Schema,
-        "allOf" | "anyOf" | "oneOf" | "prefixItems" => Kind::SchemaList,
-        "properties" | "patternProperties" | "dependentSchemas" | "$defs" | "definitions" => Kind::SchemaMap,
-        "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" => Kind::Number,
-        "minLength" | "maxLength" | "minItems" | "maxItems" | "minProperties" | "maxProperties"
-        | "minContains" | "maxContains" => Kind::Count,
-        "description" | "title" | "pattern" | "format" | "$ref" | "$comment" | "contentEncoding"
-        | "contentMediaType" => Kind::Text,
-        "uniqueItems" | "deprecated" | "readOnly" | "writeOnly" => Kind::Flag,
-        "type" | "enum" | "const" | "required" | "dependentRequired" | "examples" => Kind::Other,
-        _ => Kind::Unknown,
-    }
-}
 
 /// The normal form of any schema. It fails only on the limits of size and nesting.
 pub fn normal_schema(schema: &Value) -> Result<Value> {
@@ -337,14 +297,4 @@ fn allow_null(node: &mut Map<String, Value>) {
     {
         members.push(Value::Null);
     }
-}
-
-/// The JSON pointer of `key` inside `path`.
-pub(super) fn child(path: &str, key: &str) -> String {
-    format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"))
-}
-
-/// Names a JSON pointer in a message.
-pub(super) fn place(path: &str) -> String {
-    if path.is_empty() { "the schema".into() } else { format!("`{}`", path.escape_debug()) }
 }

@@ -4,12 +4,12 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::normal::MAX_DEPTH;
-use super::tool::{Tool, Unusable};
+use super::limits::{MAX_DEPTH, MAX_TOOLS, Unusable};
+use super::tool::Tool;
 
 /// Keys that hold the list: in an MCP result or its JSON-RPC envelope, and in OpenAI and Gemini requests.
 const WRAPPERS: [&str; 5] = ["tools", "result", "functions", "functionDeclarations", "function_declarations"];
@@ -120,7 +120,7 @@ pub(super) fn yaml(text: &str) -> Result<Contents> {
         budget: serde_saphyr::budget! {
             max_events: 20_000_000,
             max_nodes: 10_000_000,
-            max_documents: super::MAX_TOOLS,
+            max_documents: MAX_TOOLS,
             max_depth: 2 * MAX_DEPTH,
             enforce_alias_anchor_ratio: false,
         },
@@ -143,9 +143,7 @@ fn yaml_entry(entry: &Value, contents: &mut Contents) -> Result<()> {
         return yaml_entry(list, contents);
     }
     let number = contents.tools.len() + contents.skipped.len() + 1;
-    if number > super::MAX_TOOLS {
-        bail!("it is over the limit of {} tools", super::MAX_TOOLS);
-    }
+    ensure!(number <= MAX_TOOLS, "it is over the limit of {MAX_TOOLS} tools");
     contents.add(Tool::from_value(entry), || format!("entry {number}"));
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::normal::{Kind, child, kind, place};
+use super::keywords::{Kind, child, kind, place};
 
 /// The most subschemas that one reference may apply to one value, and the longest chain of them.
 const MAX_EXPANSION: usize = 500;

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::grammar::{self, GrammarSchema};
+use super::limits::Unusable;
 use super::normal;
 use super::validate::Validator;
 use crate::base::digest::Digest;
@@ -19,11 +20,6 @@ const MAX_TYPOS: usize = 2;
 
 /// Where MCP, OpenAI and Ollama, Anthropic, and Gemini keep the schema of the arguments.
 const SCHEMA_KEYS: [&str; 4] = ["inputSchema", "parameters", "input_schema", "parametersJsonSchema"];
-
-/// A well-formed definition that cannot be served. A file's other tools load without it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(super) struct Unusable(pub String);
 
 /// A tool in normal form. To change one, use the `with_` methods, which renew its digest.
 #[derive(Debug)]

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::examples::wording;
 use super::watched::{VERSION, read_versioned};
+use super::wording::wording;
 use crate::base::paths;
 use crate::base::text::head;
 use crate::catalog::{Catalog, Tool};

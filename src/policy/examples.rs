@@ -9,12 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::corrections::{self, Correction, Corrections};
 use super::watched::{VERSION, Watched, read_versioned};
+use super::wording::wording;
 use crate::catalog::{Catalog, Tool};
-use crate::retrieval::spoken;
 
-/// Words that two ways of saying one request may differ in. Any other word can turn its meaning around.
-const COURTESIES: [&str; 5] = ["please", "thanks", "kindly", "hey", "the"];
-const OPENINGS: [&str; 3] = ["can you ", "could you ", "would you "];
 /// No example is longer, so a longer request repeats none.
 const MAX_REQUEST_BYTES: usize = 4000;
 
@@ -129,13 +126,4 @@ impl Taught {
         }
         *self.0.get(&wording(request))?
     }
-}
-
-/// A request without its case, punctuation and courtesies.
-///
-/// Embeddings cannot stand in for this: they put "lock the door" and "unlock the door" side by side.
-pub(super) fn wording(text: &str) -> String {
-    let text = spoken(&text.to_lowercase());
-    let text = text.split(' ').filter(|word| !COURTESIES.contains(word)).collect::<Vec<_>>().join(" ");
-    OPENINGS.iter().find_map(|opening| text.strip_prefix(opening)).unwrap_or(&text).to_owned()
 }

@@ -9,6 +9,7 @@ mod pattern;
 mod scope;
 mod values;
 mod watched;
+mod wording;
 
 use std::path::PathBuf;
 

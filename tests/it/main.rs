@@ -5,6 +5,7 @@ mod bench;
 mod catalog;
 mod doctor;
 mod energy;
+mod layers;
 mod models;
 mod routing;
 mod search;

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use super::document::Chart;
 use super::svg::{self, Heat, Panel, Series};
+use crate::bench::cell::Cell;
 use crate::bench::figures::Metric;
 use crate::bench::ranking::{Measure, Method};
-use crate::bench::summary::{Cell, Summary};
+use crate::bench::summary::Summary;
 use crate::bench::trial::{Arm, Sweep, group};
 
 const CATALOG_AXIS: &str = "Tools in the catalog (log scale)";

@@ -3,10 +3,11 @@
 use bytesize::ByteSize;
 
 use super::document::Table;
+use crate::bench::cell::Cell;
 use crate::bench::figures::Metric;
 use crate::bench::ranking::{Measure, Method, Retrieval};
 use crate::bench::stats::{self, Estimate};
-use crate::bench::summary::{Cell, Summary};
+use crate::bench::summary::Summary;
 use crate::bench::trial::{Arm, Outcome, Sweep};
 use crate::machine::measure::Conditions;
 

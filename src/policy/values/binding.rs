@@ -7,8 +7,10 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use super::mention::{IsAction, Mentions, Places, Speech, phrase};
-use super::{Companion, Item, List, Values, choices, is_array, is_text};
+use super::Values;
+use super::list::{Companion, Item, List, choices, is_array, is_text};
+use super::mention::{IsAction, Mentions, Places, Speech};
+use super::phrase::phrase;
 use crate::base::text::head;
 use crate::catalog::Tool;
 use crate::chat::{Message, Role};

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Item, List};
+use super::list::{Item, List};
 use crate::policy::watched::read_versioned;
 
 /// Every value is compared with every request.

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde::Deserialize;
 
 use super::file::{MAX_NAME_BYTES, MAX_VALUES};
-use super::{Item, List};
+use super::list::{Item, List};
 
 const FIRST_KEY: &str = "- names: ";
 /// A voice satellite's own area follows these words.

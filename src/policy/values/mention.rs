@@ -3,49 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use super::Item;
+use super::list::Item;
+use super::phrase::{Term, split};
 use crate::base::text::head;
-use crate::retrieval::{is_function_word, is_unspaced, terms, words};
 
 /// Of a longer text only the start is searched.
 const MAX_TEXT_BYTES: usize = 16 << 10;
 const MAX_PHRASE_WORDS: usize = 4;
-/// Speech recognition spells small numbers out, and names seldom do.
-const NUMBERS: &str = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen \
-    fifteen sixteen seventeen eighteen nineteen twenty";
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Term {
-    pub stem: String,
-    /// A number or a function word, which says nothing unless it follows another word of a name.
-    is_weak: bool,
-}
-
-impl Term {
-    fn is_number(&self) -> bool {
-        self.stem.starts_with(char::is_numeric)
-    }
-}
-
-pub(super) fn phrase(text: &str) -> Vec<Term> {
-    split(text).into_iter().map(|(term, _)| term).collect()
-}
-
-fn split(text: &str) -> Vec<(Term, Range<usize>)> {
-    let mut all = Vec::new();
-    for word in words(text).flat_map(|word| word.split_inclusive(is_unspaced)) {
-        let start = word.as_ptr().addr() - text.as_ptr().addr();
-        let is_possessive = word == "s" && text[..start].ends_with(['\'', '’']);
-        let number = NUMBERS.split(' ').position(|number| number.eq_ignore_ascii_case(word));
-        let stem =
-            number.or(word.parse().ok()).map(|n| n.to_string()).or_else(|| terms(word).into_iter().next());
-        if let Some(stem) = stem.filter(|_| !is_possessive) {
-            let is_weak = is_function_word(word) || stem.starts_with(char::is_numeric);
-            all.push((Term { stem, is_weak }, start..start + word.len()));
-        }
-    }
-    all
-}
 
 /// Positions of words in a [`Speech`].
 pub(super) type Places = BTreeSet<usize>;

@@ -6,17 +6,19 @@
 mod binding;
 mod file;
 mod home;
+mod list;
 mod mention;
+mod phrase;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
-use serde_json::Value;
 
 pub use self::binding::{Binding, Grounding};
-use self::mention::{Speech, Term, phrase};
+use self::list::{Item, List, is_text};
+use self::mention::Speech;
 use super::pattern::Pattern;
 use super::watched::Watched;
 use crate::base::digest::Digest;
@@ -27,72 +29,6 @@ use crate::chat::{Message, Role};
 const TAKES_VALUE: f32 = 0.1;
 /// What it loses if its enums rule out every value named.
 const REFUSES_VALUE: f32 = -0.2;
-
-/// One value, and all that it is called.
-#[derive(Debug)]
-struct Item {
-    /// The value, then its aliases.
-    names: Vec<String>,
-    phrases: Vec<Vec<Term>>,
-    /// Other arguments that go with it, such as a device's room.
-    with: Vec<Companion>,
-}
-
-#[derive(Debug)]
-struct Companion {
-    parameter: String,
-    value: String,
-    /// Of the value and its aliases.
-    phrases: Vec<Vec<Term>>,
-}
-
-impl Item {
-    /// Each list of names starts with the value.
-    fn new(names: Vec<String>, with: impl IntoIterator<Item = (String, Vec<String>)>) -> Self {
-        let phrases = |names: &[String]| names.iter().map(|name| phrase(name)).collect();
-        let companion = |(parameter, names): (String, Vec<String>)| {
-            Some(Companion { parameter, phrases: phrases(&names), value: names.into_iter().next()? })
-        };
-        Self { phrases: phrases(&names), names, with: with.into_iter().filter_map(companion).collect() }
-    }
-
-    fn value(&self) -> &str {
-        &self.names[0]
-    }
-
-    fn companion(&self, parameter: &str) -> Option<&str> {
-        self.with.iter().find(|with| with.parameter == parameter).map(|with| with.value.as_str())
-    }
-
-    /// Whether the tool's own enums allow this value, and all that goes with it.
-    fn suits(&self, tool: &Tool, parameter: &str) -> bool {
-        let arguments = self.with.iter().map(|with| (with.parameter.as_str(), with.value.as_str()));
-        arguments.chain([(parameter, self.value())]).all(|(parameter, value)| allows(tool, parameter, value))
-    }
-}
-
-#[derive(Debug, Default)]
-struct List {
-    /// Tools, and their parameter that takes these values.
-    parameters: Vec<(Pattern, String)>,
-    except: Option<Pattern>,
-    items: Vec<Item>,
-    /// Parameters that are only other ways to pick a value. Those of the items' companions are among them.
-    selectors: Vec<String>,
-    /// The value that is meant when none is spoken.
-    implied: Option<String>,
-}
-
-impl List {
-    fn parameters_of<'a>(&'a self, tool: &'a Tool) -> impl Iterator<Item = &'a str> {
-        let takes = |(tools, parameter): &&(Pattern, String)| {
-            is_text(&tool.schema["properties"][parameter])
-                && tools.matches(tool)
-                && !self.except.as_ref().is_some_and(|except| except.matches(tool))
-        };
-        self.parameters.iter().filter(takes).map(|(_, parameter)| parameter.as_str())
-    }
-}
 
 /// Where lists come from: the user's files, and Home Assistant's system prompts.
 #[derive(Default)]
@@ -165,38 +101,6 @@ impl Values {
         }
         gains.into_iter().for_each(|(tool, gain)| scores[tool] += gain);
     }
-}
-
-fn allows(tool: &Tool, parameter: &str, value: &str) -> bool {
-    choices(&tool.schema["properties"][parameter])
-        .is_none_or(|choices| choices.iter().any(|choice| choice == value))
-}
-
-/// The enum of a parameter or of its items.
-fn choices(property: &Value) -> Option<&Vec<Value>> {
-    forms(property).find_map(|form| form["enum"].as_array().or(form["items"]["enum"].as_array()))
-}
-
-/// A parameter's schema, then its alternatives.
-fn forms(property: &Value) -> impl Iterator<Item = &Value> {
-    let alternatives = ["anyOf", "oneOf"].into_iter().filter_map(|key| property[key].as_array()).flatten();
-    [property].into_iter().chain(alternatives)
-}
-
-fn has_type(schema: &Value, name: &str) -> bool {
-    schema["type"] == name
-        || schema["type"].as_array().is_some_and(|names| names.iter().any(|one| one == name))
-}
-
-/// Whether a parameter takes a string, or an array of them.
-fn is_text(property: &Value) -> bool {
-    let is_string = |schema: &Value| has_type(schema, "string") || schema["enum"][0].is_string();
-    forms(property).any(|form| is_string(form) || is_string(&form["items"]))
-}
-
-fn is_array(property: &Value) -> bool {
-    !forms(property).any(|form| has_type(form, "string"))
-        && forms(property).any(|form| has_type(form, "array"))
 }
 
 #[cfg(test)]

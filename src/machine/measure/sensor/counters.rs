@@ -6,7 +6,7 @@ use std::rc::Rc;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::{CHECK_DRIVER, Description, Effort, Problem, Rail, Sensor, Value, read_integer};
+use super::interface::{CHECK_DRIVER, Description, Effort, Problem, Rail, Sensor, Value, read_integer};
 use crate::machine::board::{Root, entries, read_text};
 use crate::machine::measure::Scope;
 

@@ -3,7 +3,8 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value, rails, read_integer};
+use super::interface::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value, read_integer};
+use super::rails;
 use crate::machine::board::{self, Root, entries, read_text};
 
 /// One conversion of all three channels, as NVIDIA's boot script sets it.

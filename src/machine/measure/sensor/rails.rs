@@ -1,6 +1,6 @@
 //! Which rails add up to a Jetson's power. The labels decide, so sysfs and `tegrastats` agree.
 
-use super::{CHECK_DRIVER, Problem};
+use super::interface::{CHECK_DRIVER, Problem};
 use crate::machine::measure::Scope;
 
 /// The input of Thor's carrier board.

@@ -8,7 +8,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value, rails};
+use super::interface::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value};
+use super::rails;
 use crate::machine::board::{self, Root};
 
 const INTERVAL_MS: &str = "100";

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use super::*;
 use crate::machine::board::simulated::Tree;
+use crate::machine::measure::Scope;
 
 const CHIP: &str = "/sys/class/hwmon/hwmon1";
 
