@@ -23,6 +23,7 @@ use anyhow::{Result, ensure};
 pub use self::grammar::grammar_schema;
 use self::limits::MAX_TOOLS;
 pub use self::tool::Tool;
+pub use self::types::type_names;
 pub use self::validate::{Validator, validate};
 use crate::base::digest::Digest;
 

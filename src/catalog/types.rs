@@ -70,7 +70,7 @@ fn split(text: &str, separator: char) -> Vec<&str> {
 }
 
 /// The names in the value of a `type` keyword.
-pub(super) fn type_names(kind: &Value) -> impl Iterator<Item = &str> {
+pub fn type_names(kind: &Value) -> impl Iterator<Item = &str> {
     kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice).iter().filter_map(Value::as_str)
 }
 

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -22,6 +22,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::file::Program;
+use crate::base::sync::lock;
 
 /// Lists the config files that the shortlists above this process have read.
 pub const ANCESTORS: &str = "SHORTLIST_MCP_ANCESTORS";
@@ -104,7 +105,7 @@ impl Child {
     }
 
     fn last_words(&self) -> String {
-        let bytes = self.stderr.lock().unwrap_or_else(PoisonError::into_inner);
+        let bytes = lock(&self.stderr);
         let text = String::from_utf8_lossy(&bytes);
         // A line that was cut may start within a secret, which would then not be recognised.
         let whole = text.lines().skip(usize::from(bytes.len() == STDERR_BYTES));
@@ -133,7 +134,7 @@ impl Drop for Child {
 async fn drain(mut stderr: ChildStderr, tail: Arc<Mutex<Vec<u8>>>) {
     let mut buffer = vec![0; STDERR_BYTES];
     while let Ok(read @ 1..) = stderr.read(&mut buffer).await {
-        let mut tail = tail.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tail = lock(&tail);
         tail.extend(&buffer[..read]);
         let excess = tail.len().saturating_sub(STDERR_BYTES);
         tail.drain(..excess);

@@ -1,7 +1,7 @@
 //! The user's servers, each supervised by itself, on a thread of their own.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{env, fmt, process};
 
@@ -22,6 +22,7 @@ use super::child::ANCESTORS;
 use super::file::{self, Endpoint, Entry};
 use super::result::CallError;
 use super::server::{Server, State};
+use crate::base::sync::lock;
 use crate::catalog::{Catalog, Tool};
 
 const MAX_SERVERS: usize = 256;
@@ -169,7 +170,7 @@ impl Pool {
     /// Stops the servers and waits until they are reaped, which takes a few seconds at most.
     pub fn stop(&self) {
         self.stop.cancel();
-        _ = self.stopped.lock().unwrap_or_else(PoisonError::into_inner).recv();
+        _ = lock(&self.stopped).recv();
     }
 
     /// For a command that would otherwise die of a signal at once. The servers are in process groups of

@@ -2,13 +2,14 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
+use crate::base::sync::lock;
 use crate::base::text::read_text;
 
 /// The version of every format in this module's care.
@@ -33,7 +34,7 @@ impl<T> Watched<T> {
 
     /// The same `Arc` until the file changes. A change that cannot be read is reported once, and ignored.
     pub fn current(&self) -> Arc<T> {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.last);
         let now = stamp(&self.path);
         if last.0 != now {
             last.0 = now;

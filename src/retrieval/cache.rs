@@ -4,17 +4,19 @@
 //! rebuilt, and a disk that cannot be written costs one warning.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::Result;
-use lru::LruCache;
+use clru::CLruCache;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 use tracing::warn;
 
 use super::Embedder;
 use super::vectors::Vector;
 use crate::base::digest::Digest;
+use crate::base::paths;
+use crate::base::sync::lock;
 
 /// Part of the file's name. Raise it when the same text would give different bytes.
 const FORMAT: u32 = 1;
@@ -41,7 +43,7 @@ pub struct VectorCache {
 }
 
 struct State {
-    memory: LruCache<Digest, Vector>,
+    memory: CLruCache<Digest, Vector>,
     path: PathBuf,
     disk: Option<Connection>,
     has_warned: bool,
@@ -50,13 +52,14 @@ struct State {
 impl VectorCache {
     /// Opens the user's cache for this model.
     pub fn open(embedder: &Embedder) -> Self {
-        Self::open_in(&crate::base::paths::cache_dir().join("embeddings"), embedder)
+        Self::open_in(&paths::cache_dir().join("embeddings"), embedder)
     }
 
     pub fn open_in(folder: &Path, embedder: &Embedder) -> Self {
         let (identity, dimensions) = (embedder.identity(), embedder.dimensions());
         let entries = MEMORY_BYTES / (dimensions + ENTRY_BYTES);
-        let memory = LruCache::sparse(entries.try_into().expect("a vector is smaller than the budget"));
+        let memory =
+            CLruCache::with_memory(entries.try_into().expect("a vector is smaller than the budget"), 0);
         let path = folder.join(format!("{}-v{FORMAT}.sqlite", &identity.to_string()[..16]));
         Self {
             identity,
@@ -67,7 +70,7 @@ impl VectorCache {
 
     /// The vector of each key, where it is known.
     pub(super) fn get(&self, keys: &[Digest]) -> Vec<Option<Vector>> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let mut found: Vec<_> = keys.iter().map(|key| state.memory.get(key).cloned()).collect();
         if found.iter().all(Option::is_some) {
             return found;
@@ -87,16 +90,12 @@ impl VectorCache {
     }
 
     pub(super) fn put(&self, entries: Vec<(Digest, Vector)>, persist: Persist) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if persist == Persist::MemoryOnly || !state.with_disk(|disk| write(disk, &entries)) {
             for (key, vector) in entries {
                 state.memory.put(key, vector);
             }
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,7 +1,5 @@
-//! The measurements behind `docs/retrieval.md`. They print figures, so they run only when asked for.
+//! Times a very large index for `benches/micro`. It prints figures, so it runs only when asked for.
 
-use std::collections::BTreeMap;
-use std::env;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,79 +15,11 @@ use crate::catalog::Catalog;
 use crate::chat::{Message, Role, parse_messages};
 use crate::machine::measure::cpu_time;
 
-const PLACES: [usize; 4] = [1, 3, 5, 10];
-
-fn embedder() -> Result<Arc<Embedder>> {
-    Ok(Arc::new(Embedder::load(&crate::models::embedder(env::var("EMBEDDER").ok().as_deref())?)?))
-}
-
-#[derive(Default)]
-struct Tally {
-    cases: usize,
-    within: [usize; PLACES.len()],
-    split: usize,
-    milliseconds: Vec<f64>,
-}
-
-/// `SUITES` lists suite folders, separated by colons.
-#[test]
-#[ignore = "prints a table"]
-fn accuracy() -> Result<()> {
-    let embedder = embedder()?;
-    let cache = VectorCache::open(&embedder);
-    println!("| Suite | Tag | Cases | First | Top 3 | Top 5 | Top 10 | Split | Median CPU ms |");
-    for suite in env::split_paths(&env::var_os("SUITES").unwrap_or("examples/robot".into())) {
-        let catalog = Arc::new(Catalog::load(std::slice::from_ref(&suite))?);
-        let index = Index::build(catalog, embedder.clone(), &cache, Persist::Disk, &|| false)?;
-        for (tag, mut tally) in run_suite(&suite, &index)? {
-            let share = |count: usize| format!("{:.1}", 100.0 * count as f64 / tally.cases as f64);
-            let (within, split) = (tally.within.map(share).join(" | "), share(tally.split));
-            let (name, median) =
-                (suite.file_name().unwrap_or_default().display(), median(&mut tally.milliseconds));
-            println!("| {name} | {tag} | {} | {within} | {split} | {median:.1} |", tally.cases);
-        }
-    }
-    Ok(())
-}
-
-fn run_suite(suite: &Path, index: &Index) -> Result<BTreeMap<String, Tally>> {
-    let mut tallies = BTreeMap::<String, Tally>::new();
-    for line in crate::base::text::read_text(suite.join("cases.jsonl"), u64::MAX)?.lines() {
-        let case: Value = serde_json::from_str(line)?;
-        let messages = parse_messages(&case["messages"])?;
-        let (ranking, (_, milliseconds)) = timed(|| index.rank(&messages, &RankOptions::default()))?;
-        let place_of = |call: &Value| {
-            let tools = ranking.candidates.iter().map(|candidate| &index.catalog().tools()[candidate.tool]);
-            let mut matches = tools.map(|tool| {
-                call["name"] == *tool.name
-                    && (call["server"].is_null() || call["server"] == json!(tool.server))
-            });
-            matches.position(|is_match| is_match).unwrap_or(usize::MAX)
-        };
-        let mut places: Vec<_> =
-            case["expect"].as_array().context("no `expect`")?.iter().map(place_of).collect();
-        places.sort_unstable();
-        places.dedup();
-        let Some(&last) = places.last() else { continue };
-        for tag in ["all"].into_iter().chain(case["tag"].as_str()) {
-            let tally = tallies.entry(tag.to_owned()).or_default();
-            tally.cases += 1;
-            tally.split += usize::from(!ranking.clauses.is_empty());
-            tally.milliseconds.push(milliseconds);
-            for (count, limit) in tally.within.iter_mut().zip(PLACES) {
-                // "First" asks a set of tools to fill the first places.
-                *count += usize::from(last < if limit == 1 { places.len() } else { limit });
-            }
-        }
-    }
-    Ok(tallies)
-}
-
 /// 50,000 generated tools with random vectors, and real queries.
 #[test]
 #[ignore = "prints timings"]
 fn scale() -> Result<()> {
-    let embedder = embedder()?;
+    let embedder = Arc::new(Embedder::load(&crate::models::embedder(None)?)?);
     let folder = tempfile::tempdir()?;
     let paths = [synthetic_tools(folder.path(), &embedder)?];
     let before = resident_mb()?;

@@ -3,15 +3,17 @@
 //! It reads quickly while work or its tail is in the readings, and slowly otherwise. It holds no
 //! lock while it reads, so a driver that hangs stops only this thread.
 
-use std::io::{self, Write};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use tracing::warn;
 
 use super::filter::Filter;
 use super::process::others_cpu_seconds;
 use super::sensor::{self, Description, Effort, Problem, Sensor, Value};
 use super::trace::{Sample, Trace};
+use crate::base::sync::lock;
 use crate::machine::board::{self, Root};
 
 const BUSY_PERIOD: Duration = Duration::from_millis(20);
@@ -57,7 +59,7 @@ impl State {
     fn fail(&mut self, problem: Problem) {
         self.status = Status::Failed;
         if !std::mem::replace(&mut self.warned, true) {
-            let _ = writeln!(io::stderr(), "warning: energy is not measured: {problem}");
+            warn!("energy is not measured: {problem}");
         }
         self.description.problems = vec![problem];
     }
@@ -97,7 +99,7 @@ impl Shared {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         self.notice_stall(&mut state);
         state
     }
@@ -144,7 +146,7 @@ impl Shared {
 
     /// The sampler's own access: coming back late from a suspended process is not a stall.
     fn report(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         state.heard = self.now();
         change(&mut state);
         self.sampled.notify_all();
@@ -152,7 +154,7 @@ impl Shared {
 
     /// Sleeps until the next reading is due. False once the meter is gone.
     fn pause(&self, hurry: bool) -> bool {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         state.dozing = state.status != Status::Working || (state.trace.is_at_rest() && !hurry);
         let period = if state.dozing { IDLE_PERIOD } else { BUSY_PERIOD };
         !state.stopped

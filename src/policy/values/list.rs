@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::phrase::{Term, phrase};
-use crate::catalog::Tool;
+use crate::catalog::{Tool, type_names};
 use crate::policy::pattern::Pattern;
 
 /// One value, and all that it is called.
@@ -89,8 +89,7 @@ fn forms(property: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn has_type(schema: &Value, name: &str) -> bool {
-    schema["type"] == name
-        || schema["type"].as_array().is_some_and(|names| names.iter().any(|one| one == name))
+    type_names(&schema["type"]).any(|own| own == name)
 }
 
 /// Whether a parameter takes a string, or an array of them.

@@ -12,7 +12,7 @@ mod phrase;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
@@ -22,6 +22,7 @@ use self::mention::Speech;
 use super::pattern::Pattern;
 use super::watched::Watched;
 use crate::base::digest::Digest;
+use crate::base::sync::lock;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 
@@ -50,7 +51,7 @@ impl ValueLists {
         let mut prompts = messages.iter().rev().filter(|message| message.role == Role::System);
         if let Some(prompt) = prompts.find(|message| home::has_entities(&message.content)) {
             let key = Digest::of([&prompt.content]);
-            let mut home = self.home.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut home = lock(&self.home);
             home.take_if(|(of, _)| *of != key);
             lists.push(home.get_or_insert_with(|| (key, Arc::new(home::lists(&prompt.content)))).1.clone());
         }

@@ -8,7 +8,7 @@ mod interface;
 mod rails;
 mod tegrastats;
 
-pub use self::interface::{Description, Effort, Problem, Sensor, Value};
+pub use self::interface::{CHECK_DRIVER, Description, Effort, JETSON_LAG_SECONDS, Problem, Sensor, Value};
 use crate::machine::board::{self, Root};
 
 /// Finds the best sensor that works, and describes it with all that stood in the way.

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::interface::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value};
 use super::rails;
+use crate::base::sync::lock;
 use crate::machine::board::{self, Root};
 
 const INTERVAL_MS: &str = "100";
@@ -55,7 +56,7 @@ impl Tegrastats {
     }
 
     fn line(&self, patience: Duration) -> Result<String, Problem> {
-        let line = self.latest.line.lock().unwrap_or_else(PoisonError::into_inner);
+        let line = lock(&self.latest.line);
         let waited = self.latest.arrived.wait_timeout_while(line, patience, |line| line.is_none());
         match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
             Some((at, line)) if at.elapsed() < MAX_AGE => Ok(line.clone()),
@@ -85,7 +86,7 @@ impl Drop for Tegrastats {
 
 fn follow(output: ChildStdout, latest: &Latest) {
     let publish = |line| {
-        *latest.line.lock().unwrap_or_else(PoisonError::into_inner) = Some((Instant::now(), line));
+        *lock(&latest.line) = Some((Instant::now(), line));
         latest.arrived.notify_all();
     };
     let mut output = BufReader::new(output);
