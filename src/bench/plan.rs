@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::suite::Suite;
 use super::trial::{Arm, Sweep, Variant};
 
-/// The needle test turns the list by this part of its length at a time.
+/// The needle test rotates the list, so that the wanted tool stands in each of this many parts of it.
 pub const NEEDLE_POSITIONS: usize = 5;
-/// The most of the smallest catalog that may be targets, so that it has decoys too.
+/// At most this share of the smallest catalog is tools that the cases want, so that it has decoys too.
 const TARGET_SHARE: f64 = 0.6;
 const MIN_CATALOGS: usize = 2;
 
@@ -49,7 +49,7 @@ pub struct Design {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stage {
     pub catalog: usize,
-    /// How many needle steps the list is turned by.
+    /// How many times the needle test has rotated the list.
     pub turn: usize,
     /// Positions in the suite's catalog, in the order listed.
     pub tools: Vec<usize>,
@@ -76,7 +76,7 @@ impl Design {
                 if size < all {
                     stages.push(stage);
                 } else {
-                    // Every catalog ends as the same one, whose long prefix is then paid for once.
+                    // At full size all catalogs are the same, so they share one stage and one long prefix.
                     whole.get_or_insert(Stage { cases: groups.concat(), ..stage });
                 }
             }
@@ -162,7 +162,7 @@ impl Design {
 }
 
 impl Stage {
-    /// The list in its other turns, which take every tool through every part of it.
+    /// The other rotations of the list, which together put every tool in every part of it.
     fn turned(&self, suite: &Suite) -> Vec<Self> {
         let cases: Vec<_> =
             self.cases.iter().copied().filter(|&case| suite.cases[case].tools().len() == 1).collect();

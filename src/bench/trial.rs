@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::chat::Call;
 use crate::machine::measure::Record;
 
-/// What is compared: the router's strategies, and their ceiling.
+/// An arm of the experiment: one of the router's strategies, or an oracle that offers just the wanted tools.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
 )]

@@ -60,12 +60,12 @@ pub fn grammar_schema(schema: &Value) -> Result<GrammarSchema> {
 }
 
 pub(super) fn of_normal(root: &Value) -> GrammarSchema {
-    let mut fault = String::new();
-    for effort in [Effort::Whole, Effort::Probed, Effort::Shape] {
-        let grammar = Rewriter::rewrite(root, effort, &fault);
+    let mut error = String::new();
+    for level in [Level::Full, Level::Probed, Level::Shape] {
+        let grammar = Rewriter::rewrite(root, level, &error);
         match compile(&grammar.schema) {
             Ok(()) => return grammar,
-            Err(error) => fault = error,
+            Err(refusal) => error = refusal,
         }
     }
     let mut schema = Map::new();
@@ -74,7 +74,7 @@ pub(super) fn of_normal(root: &Value) -> GrammarSchema {
         if key == "type" {
             schema.insert(key.clone(), value.clone());
         } else if !is_annotation(key) {
-            loosened.push(Loosened { keyword: key.clone(), path: String::new(), reason: fault.clone() });
+            loosened.push(Loosened { keyword: key.clone(), path: String::new(), reason: error.clone() });
         }
     }
     GrammarSchema { schema: schema.into(), loosened }
@@ -107,9 +107,9 @@ fn is_annotation(key: &str) -> bool {
 
 /// How much of the schema an attempt keeps. Each is tried only if the one before did not compile.
 #[derive(Clone, Copy, PartialEq)]
-enum Effort {
+enum Level {
     /// Every keyword that the compiler knows.
-    Whole,
+    Full,
     /// The constraints on each value that compile by themselves.
     Probed,
     /// As `Probed`, without references and combinations of schemas.
@@ -119,15 +119,16 @@ enum Effort {
 /// Whether a subschema describes its value alone, and so may forbid the keys that it does not list.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Extent {
-    Whole,
-    Part,
+    Complete,
+    /// One of several subschemas that describe the value together.
+    Partial,
 }
 
 struct Rewriter<'a> {
     root: &'a Value,
-    effort: Effort,
+    level: Level,
     /// Why the attempt before failed.
-    fault: &'a str,
+    error: &'a str,
     /// The targets of references, which become `$defs/0`, `$defs/1` and so on.
     targets: Vec<(String, Extent)>,
     numbers: HashMap<(String, Extent), usize>,
@@ -135,10 +136,10 @@ struct Rewriter<'a> {
 }
 
 impl<'a> Rewriter<'a> {
-    fn rewrite(root: &'a Value, effort: Effort, fault: &'a str) -> GrammarSchema {
+    fn rewrite(root: &'a Value, level: Level, error: &'a str) -> GrammarSchema {
         let (targets, numbers, loosened) = Default::default();
-        let mut rewriter = Self { root, effort, fault, targets, numbers, loosened };
-        let mut schema = rewriter.schema(root, "", Extent::Whole);
+        let mut rewriter = Self { root, level, error, targets, numbers, loosened };
+        let mut schema = rewriter.schema(root, "", Extent::Complete);
         if !schema.is_object() {
             schema = json!({});
         }
@@ -162,13 +163,13 @@ impl<'a> Rewriter<'a> {
             return false.into();
         }
         let is_combined = sources_of_keys(source) > 1;
-        let inner = if is_combined { Extent::Part } else { extent };
+        let inner = if is_combined { Extent::Partial } else { extent };
         let mut node = Map::new();
         for (key, value) in source {
             if is_annotation(key) || key == "uniqueItems" && value == false {
                 continue;
             }
-            if let Some(reason) = self.obstacle(source, key, value) {
+            if let Some(reason) = self.why_unsupported(source, key, value) {
                 self.loosen(key, path, reason);
             } else if key == "oneOf" {
                 self.loosen(key, path, "it is decoded as `anyOf`".into());
@@ -177,10 +178,10 @@ impl<'a> Rewriter<'a> {
                 node.insert(key.clone(), self.value(key, value, path, inner));
             }
         }
-        if self.effort != Effort::Whole {
+        if self.level != Level::Full {
             self.probe(&mut node, path);
         }
-        if extent == Extent::Whole
+        if extent == Extent::Complete
             && (is_combined || sources_of_keys(source) == usize::from(lists_keys(source)))
         {
             self.close(&mut node, schema, path);
@@ -188,14 +189,14 @@ impl<'a> Rewriter<'a> {
         node.into()
     }
 
-    fn obstacle(&self, source: &Map<String, Value>, key: &str, value: &Value) -> Option<String> {
+    fn why_unsupported(&self, source: &Map<String, Value>, key: &str, value: &Value) -> Option<String> {
         let is_over = |limit| value.as_u64() > Some(limit);
         let reason = match key {
             "allOf" | "anyOf" | "oneOf" | "$ref" | "patternProperties" | "minProperties"
             | "maxProperties"
-                if self.effort == Effort::Shape =>
+                if self.level == Level::Shape =>
             {
-                self.fault
+                self.error
             }
             "minLength" | "maxLength" if is_over(MAX_LENGTH) => "so large a bound is too costly",
             "minItems" | "maxItems" | "minProperties" | "maxProperties" if is_over(MAX_COUNT) => {
@@ -232,15 +233,15 @@ impl<'a> Rewriter<'a> {
     fn value(&mut self, key: &str, value: &Value, path: &str, extent: Extent) -> Value {
         let path = child(path, key);
         match (kind(key), value) {
-            (Kind::Schema, _) => self.schema(value, &path, Extent::Whole),
+            (Kind::Schema, _) => self.schema(value, &path, Extent::Complete),
             (Kind::SchemaList, Value::Array(list)) => {
-                let extent = if key == "prefixItems" { Extent::Whole } else { extent };
+                let extent = if key == "prefixItems" { Extent::Complete } else { extent };
                 (list.iter().enumerate())
                     .map(|(index, item)| self.schema(item, &format!("{path}/{index}"), extent))
                     .collect()
             }
             (Kind::SchemaMap, Value::Object(map)) => (map.iter())
-                .map(|(name, item)| (name.clone(), self.schema(item, &child(&path, name), Extent::Whole)))
+                .map(|(name, item)| (name.clone(), self.schema(item, &child(&path, name), Extent::Complete)))
                 .collect(),
             _ if key == "$ref" => {
                 let target = (refs::pointer(value).unwrap_or_default(), extent);

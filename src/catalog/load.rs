@@ -125,7 +125,7 @@ fn read(path: &Path) -> Result<Contents> {
     contents.with_context(|| path.display().to_string())
 }
 
-/// Where files give one name to different tools without a server, each file stands for a server.
+/// If two files define different tools under one name and no server, each tool gets its file as its server.
 fn name_servers(sources: &mut [Source]) {
     let mut first = HashMap::new();
     let mut contested = HashSet::new();

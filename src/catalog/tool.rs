@@ -60,11 +60,11 @@ impl Tool {
         let read = || -> Result<Self> {
             let server = field("server").map(|server| identifier("server", server)).transpose()?.flatten();
             let mut repairs = Vec::new();
-            let mut spelt = |keys: &[&str]| {
+            let mut field_or_typo = |keys: &[&str]| {
                 keys.iter().find_map(|key| field(key)).or_else(|| misspelt(inner, keys, &mut repairs))
             };
-            let description = description(spelt(&["description"]).or(field("title")))?;
-            let schema = spelt(&SCHEMA_KEYS).unwrap_or(&Value::Null);
+            let description = description(field_or_typo(&["description"]).or(field("title")))?;
+            let schema = field_or_typo(&SCHEMA_KEYS).unwrap_or(&Value::Null);
             let schema = normal::arguments(schema, &mut repairs)?;
             let examples = examples(field("examples"))?;
             Ok(Self::assemble(name.clone(), server, description, schema, examples, repairs))
@@ -126,7 +126,7 @@ impl fmt::Display for Tool {
     }
 }
 
-/// The value under a key that is a slip of the pen away from one of `keys`.
+/// The value under a key that looks like a typo of one of `keys`.
 fn misspelt<'a>(tool: &'a Value, keys: &[&str], repairs: &mut Vec<String>) -> Option<&'a Value> {
     tool.as_object()?.iter().filter(|(_, value)| !value.is_null()).find_map(|(written, value)| {
         let is_near = |key: &&&str| {

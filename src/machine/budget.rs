@@ -23,7 +23,8 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// `held` is what this process has already: it is missing from the readings, but part of the plan.
+    /// `held` is the memory that this process uses already. The system no longer counts it as available, but
+    /// the plan includes it, so it is added back.
     ///
     /// The reserve does not come out of a control group's room, since other programs run outside it.
     pub fn new(memory: &Memory, held: u64, setting: Option<u64>, reserve: u64) -> Self {
@@ -36,7 +37,7 @@ impl Budget {
         }
     }
 
-    /// How to get more.
+    /// Tells the user how to get a larger budget.
     pub fn remedy(&self) -> &'static str {
         match self.source {
             _ if self.reserved_bytes > 0 => "lower --reserve",

@@ -101,10 +101,10 @@ impl Child {
         self.signal(libc::SIGKILL);
         _ = timeout(EXIT_GRACE, self.process.wait()).await;
         let failure = status.filter(|status| !status.success())?;
-        Some(format!("it ended with {failure}{}", self.last_words()))
+        Some(format!("it ended with {failure}{}", self.stderr_summary()))
     }
 
-    fn last_words(&self) -> String {
+    fn stderr_summary(&self) -> String {
         let bytes = lock(&self.stderr);
         let text = String::from_utf8_lossy(&bytes);
         // A line that was cut may start within a secret, which would then not be recognised.

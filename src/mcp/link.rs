@@ -61,7 +61,7 @@ impl Link {
     /// `initialize` is tried first: a server too new for it says so at once, whereas an older one may
     /// meet `server/discover` with silence.
     pub async fn open(&mut self, endpoint: &Endpoint, relist: &Arc<Notify>) -> Result<Peer<RoleClient>> {
-        let refusal = match self.shake_hands(endpoint, relist, ClientLifecycleMode::Initialize).await {
+        let refusal = match self.handshake(endpoint, relist, ClientLifecycleMode::Initialize).await {
             Ok(peer) => return Ok(peer),
             Err(error) => error,
         };
@@ -71,10 +71,10 @@ impl Link {
         }
         self.close().await;
         let discover = ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::LATEST] };
-        self.shake_hands(endpoint, relist, discover).await.map_err(|_| refusal)
+        self.handshake(endpoint, relist, discover).await.map_err(|_| refusal)
     }
 
-    async fn shake_hands(
+    async fn handshake(
         &mut self,
         endpoint: &Endpoint,
         relist: &Arc<Notify>,
@@ -129,7 +129,8 @@ impl Link {
     }
 }
 
-/// From revision 2026-07-28, only those who ask hear of changes. Without it, the health check finds them.
+/// From revision 2026-07-28, a server announces changes only to subscribers. If subscribing fails, the
+/// periodic listing still finds them.
 async fn subscribe(peer: Peer<RoleClient>, relist: Arc<Notify>) {
     let filter = SubscriptionFilter::builder().tools_list_changed().build();
     let Ok(mut changes) = peer.listen(filter).await else { return };

@@ -26,8 +26,8 @@ use crate::base::sync::lock;
 use crate::catalog::{Catalog, Tool};
 
 const MAX_SERVERS: usize = 256;
-/// The share of `--start-timeout` for which servers that are ready wait for those that are not.
-const PATIENCE: f64 = 0.2;
+/// Once one server is ready, each of the others gets only this share of `--start-timeout` before we go on.
+const LATE_SERVER_WAIT: f64 = 0.2;
 
 /// Dropping it stops the servers, all at once, and waits for that.
 pub struct Pool {
@@ -100,10 +100,10 @@ impl Pool {
             }
         };
         let mut waiting: FuturesUnordered<_> = self.servers.iter().map(settled).collect();
-        let mut patience = Duration::MAX;
-        while let Ok(Some(is_ready)) = tokio::time::timeout(patience, waiting.next()).await {
+        let mut wait = Duration::MAX;
+        while let Ok(Some(is_ready)) = tokio::time::timeout(wait, waiting.next()).await {
             if is_ready {
-                patience = self.settings.start_timeout().mul_f64(PATIENCE);
+                wait = self.settings.start_timeout().mul_f64(LATE_SERVER_WAIT);
             }
         }
         for late in self.status().iter().filter(|server| server.state == "starting") {

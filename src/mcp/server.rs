@@ -23,7 +23,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A server that stayed up this long, or answered a call, starts again from the first backoff.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
-/// Tools outlast a crash by this long, so that a quick restart changes no menu and fails no further call.
+/// A crashed server's tools stay listed for this long, so that a quick restart changes no menu and fails no call.
 const RESTART_GRACE: Duration = Duration::from_secs(3);
 /// The least time between listings, however many changes a server announces.
 const RELIST_PAUSE: Duration = Duration::from_millis(200);
@@ -74,12 +74,12 @@ impl Server {
     /// Runs until `stop`, and leaves no process behind.
     pub async fn supervise(self: Arc<Self>, settings: Settings, stop: CancellationToken) {
         let mut link = Link::default();
-        stop.run_until_cancelled(self.keep_up(&mut link, &settings)).await;
+        stop.run_until_cancelled(self.keep_connected(&mut link, &settings)).await;
         self.state.send_replace(State::Down("shortlist is stopping".into()));
         link.close().await;
     }
 
-    async fn keep_up(self: &Arc<Self>, link: &mut Link, settings: &Settings) {
+    async fn keep_connected(self: &Arc<Self>, link: &mut Link, settings: &Settings) {
         let mut backoff = FIRST_BACKOFF;
         loop {
             let (started, answered) = (Instant::now(), self.calls_answered.load(SeqCst));
@@ -91,7 +91,7 @@ impl Server {
             match end {
                 End::Crashed if backoff < RESTART_GRACE => {
                     self.state.send_replace(State::Starting);
-                    tokio::spawn(self.clone().withdraw_unless_back());
+                    tokio::spawn(self.clone().withdraw_tools_unless_restarted());
                     let cause = link.close().await.unwrap_or("the connection closed".into());
                     self.warn(&format!("is restarting: {cause}"));
                 }
@@ -103,7 +103,7 @@ impl Server {
         }
     }
 
-    async fn withdraw_unless_back(self: Arc<Self>) {
+    async fn withdraw_tools_unless_restarted(self: Arc<Self>) {
         let mut state = self.state.subscribe();
         let settled = state.wait_for(|state| !matches!(state, State::Starting));
         if timeout(RESTART_GRACE, settled).await.is_err() {
@@ -124,7 +124,7 @@ impl Server {
         let limit = settings.start_timeout();
         let start = async {
             let peer = link.open(&self.entry.endpoint, &self.relist).await?;
-            self.adopt(list_tools(&peer).await?);
+            self.update_tools(list_tools(&peer).await?);
             Ok(peer)
         };
         let late = || anyhow!("it did not list its tools within {} s (--start-timeout)", limit.as_secs());
@@ -144,13 +144,14 @@ impl Server {
         }
     }
 
-    /// Lists again on notice, after a failed call, and at intervals. That is the health check too.
+    /// Lists the tools again when the server announces a change, after a failed call, and at intervals.
+    /// The listing also serves as the health check.
     async fn follow(&self, peer: &Peer<RoleClient>, settings: &Settings) -> End {
         loop {
             _ = timeout(settings.probe_interval(), self.relist.notified()).await;
             let ended_before = self.calls_ended.load(SeqCst);
             match timeout(settings.start_timeout(), list_tools(peer)).await {
-                Ok(Ok(tools)) => self.adopt(tools),
+                Ok(Ok(tools)) => self.update_tools(tools),
                 Ok(Err(error)) if error.downcast_ref().is_some_and(is_lost_connection) => {
                     return End::Crashed;
                 }
@@ -163,7 +164,7 @@ impl Server {
         }
     }
 
-    fn adopt(&self, listed: Vec<Value>) {
+    fn update_tools(&self, listed: Vec<Value>) {
         let (mut tools, mut skipped) = (Vec::new(), Vec::new());
         for mut tool in listed {
             self.entry.secrets.scrub(&mut tool);

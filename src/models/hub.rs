@@ -25,7 +25,7 @@ use crate::base::paths;
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A transfer is given up after this many tries in a row that bring nothing new.
-const FRUITLESS_TRIES: u32 = 3;
+const MAX_FAILED_TRIES: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// A model hub and the local cache of it.
@@ -35,14 +35,14 @@ pub struct Hub {
     offline: bool,
     stall_timeout: Duration,
     cache: Cache,
-    checksum_notes: PathBuf,
+    checksum_cache: PathBuf,
 }
 
 /// Why one request ended early.
 enum Failure {
     /// The network or the hub faltered, and another try may work.
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
+    Transient(anyhow::Error),
+    Permanent(anyhow::Error),
 }
 
 impl Hub {
@@ -63,7 +63,7 @@ impl Hub {
                 .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())),
             stall_timeout: seconds.map_or(DEFAULT_STALL_TIMEOUT, Duration::from_secs),
             cache: Cache::new(folder("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub"))),
-            checksum_notes: store::checksum_notes(),
+            checksum_cache: store::checksum_cache(),
         }
     }
 
@@ -74,7 +74,7 @@ impl Hub {
 
     /// Whether `file` is in the cache with the pinned content, whichever program put it there.
     pub fn has(&self, manifest: &Manifest, file: &str) -> bool {
-        store::remembered_sha256(&self.folder(manifest).join(file), &self.checksum_notes)
+        store::cached_sha256(&self.folder(manifest).join(file), &self.checksum_cache)
             .is_ok_and(|found| found == manifest.files[file].sha256)
     }
 
@@ -133,7 +133,7 @@ impl Hub {
             if found == pin.sha256 {
                 store::publish(&transfer.partial, &folder.join(file))?;
                 // Notes the checksum now, so that the first start need not compute it.
-                return store::remembered_sha256(&folder.join(file), &self.checksum_notes).map(drop);
+                return store::cached_sha256(&folder.join(file), &self.checksum_cache).map(drop);
             }
             fs::remove_file(&transfer.partial)?;
             // What an earlier run left may be the fault, so that case gets one try from the start.
@@ -159,24 +159,24 @@ struct Transfer<'a> {
 impl Transfer<'_> {
     /// Requests the rest of the file until it is all there or the tries stop bringing anything.
     async fn complete(&self) -> Result<()> {
-        let (mut most, mut fruitless) = (size(&self.partial), 0);
+        let (mut most, mut failed_tries) = (size(&self.partial), 0);
         while size(&self.partial) < self.size {
             let error = match self.request_rest().await {
                 Ok(()) if size(&self.partial) >= self.size => break,
                 Ok(()) => anyhow!("the hub sent {} of {} bytes", size(&self.partial), self.size),
-                Err(Failure::Passing(error)) => error,
-                Err(Failure::Lasting(error)) => return Err(error),
+                Err(Failure::Transient(error)) => error,
+                Err(Failure::Permanent(error)) => return Err(error),
             };
-            fruitless = if size(&self.partial) > most { 0 } else { fruitless + 1 };
+            failed_tries = if size(&self.partial) > most { 0 } else { failed_tries + 1 };
             most = most.max(size(&self.partial));
-            if fruitless == FRUITLESS_TRIES {
+            if failed_tries == MAX_FAILED_TRIES {
                 bail!(
                     "the hub is out of reach ({:#}). Check the network, HTTPS_PROXY and HF_ENDPOINT; \
                      the next pull resumes where this one stopped",
                     error
                 );
             }
-            sleep(RETRY_PAUSE * fruitless).await;
+            sleep(RETRY_PAUSE * failed_tries).await;
         }
         Ok(())
     }
@@ -190,7 +190,7 @@ impl Transfer<'_> {
             have = 0;
         }
         let unwritable = |error| {
-            Failure::Lasting(
+            Failure::Permanent(
                 anyhow::Error::new(error).context(format!("cannot write {}", self.partial.display())),
             )
         };
@@ -217,21 +217,21 @@ impl Transfer<'_> {
         match timeout(limit, step).await {
             Ok(Ok(value)) => Ok(value),
             Ok(Err(error)) if error.is_builder() => {
-                Err(Failure::Lasting(anyhow!("HF_ENDPOINT must be an address such as {DEFAULT_ENDPOINT}")))
+                Err(Failure::Permanent(anyhow!("HF_ENDPOINT must be an address such as {DEFAULT_ENDPOINT}")))
             }
-            Ok(Err(error)) => Err(Failure::Passing(error.into())),
-            Err(_) => Err(Failure::Passing(anyhow!("it sent nothing for {limit:?}"))),
+            Ok(Err(error)) => Err(Failure::Transient(error.into())),
+            Err(_) => Err(Failure::Transient(anyhow!("it sent nothing for {limit:?}"))),
         }
     }
 }
 
 fn check_status(status: StatusCode) -> Result<(), Failure> {
-    let lasting = |advice| Err(Failure::Lasting(anyhow!("the hub answered {status}; {advice}")));
+    let permanent = |advice| Err(Failure::Permanent(anyhow!("the hub answered {status}; {advice}")));
     match status.as_u16() {
         200 | 206 => Ok(()),
-        408 | 429 | 500.. => Err(Failure::Passing(anyhow!("it answered {status}"))),
-        401 | 403 => lasting("check HF_TOKEN, and that this network allows the model"),
-        _ => lasting("check that HF_ENDPOINT has this model at the pinned revision"),
+        408 | 429 | 500.. => Err(Failure::Transient(anyhow!("it answered {status}"))),
+        401 | 403 => permanent("check HF_TOKEN, and that this network allows the model"),
+        _ => permanent("check that HF_ENDPOINT has this model at the pinned revision"),
     }
 }
 

@@ -48,7 +48,7 @@ pub struct Llm {
 impl Llm {
     /// The file's SHA-256 in hexadecimal. It is computed again only when the size or time changes.
     pub fn sha256(&self) -> Result<String> {
-        store::remembered_sha256(&self.path, &store::checksum_notes())
+        store::cached_sha256(&self.path, &store::checksum_cache())
     }
 
     /// Adds what the model's own manifest left out, from a built-in model with the same weights.
@@ -67,7 +67,7 @@ impl Llm {
     /// Sizes are compared first, so that a file of another model is never hashed.
     fn has_weights_of(&self, manifest: &Manifest) -> bool {
         let size = |path: &Path| fs::metadata(path).ok().map(|file| file.len());
-        let sha256 = |path: &Path| store::remembered_sha256(path, &store::checksum_notes()).ok();
+        let sha256 = |path: &Path| store::cached_sha256(path, &store::checksum_cache()).ok();
         let pulled = manifest.weights();
         size(&self.path) == size(&pulled)
             && sha256(&self.path).is_some_and(|own| sha256(&pulled) == Some(own))

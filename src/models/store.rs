@@ -32,7 +32,7 @@ pub fn sha256(path: &Path) -> Result<String> {
 }
 
 /// [`sha256`], kept in `notes` for as long as the file's size and modification time stay the same.
-pub fn remembered_sha256(path: &Path, notes: &Path) -> Result<String> {
+pub fn cached_sha256(path: &Path, notes: &Path) -> Result<String> {
     let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
     let stamp = format!("{} {}.{} ", metadata.len(), metadata.mtime(), metadata.mtime_nsec());
     let note = notes.join(Digest::of([path.as_os_str().as_bytes()]).to_string());
@@ -45,8 +45,8 @@ pub fn remembered_sha256(path: &Path, notes: &Path) -> Result<String> {
     Ok(digest)
 }
 
-/// The user's folder for [`remembered_sha256`].
-pub fn checksum_notes() -> PathBuf {
+/// The user's folder for [`cached_sha256`].
+pub fn checksum_cache() -> PathBuf {
     paths::cache_dir().join("checksums")
 }
 
@@ -129,7 +129,7 @@ mod tests {
         let checksum = |content: &str, time| {
             fs::write(&path, content).unwrap();
             File::open(&path).unwrap().set_modified(time).unwrap();
-            remembered_sha256(&path, folder.path()).unwrap()
+            cached_sha256(&path, folder.path()).unwrap()
         };
         let abc = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
         assert_eq!(checksum("abc", SystemTime::UNIX_EPOCH), abc);

@@ -1,4 +1,5 @@
-//! Gives tools the examples of side files and of corrections, and knows a request that repeats one.
+//! Adds example requests to tools, from `--examples` files and from users' corrections, and recognises a
+//! request that repeats an example.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -44,22 +45,22 @@ impl Examples {
         })
     }
 
-    pub fn current(&self) -> Lessons {
-        Lessons {
+    pub fn current(&self) -> ExampleSet {
+        ExampleSet {
             files: self.files.iter().map(Watched::current).collect(),
             corrections: self.corrections.as_ref().map(Watched::current),
         }
     }
 }
 
-/// The examples at one moment.
+/// A snapshot of all the examples. It stays the same when their files change.
 #[derive(Clone)]
-pub struct Lessons {
+pub struct ExampleSet {
     files: Vec<Arc<SideFile>>,
     corrections: Option<Arc<Vec<Correction>>>,
 }
 
-impl Lessons {
+impl ExampleSet {
     /// Whether no file was read again between the two.
     pub fn is_same(&self, other: &Self) -> bool {
         self.files.iter().map(Arc::as_ptr).eq(other.files.iter().map(Arc::as_ptr))
@@ -67,12 +68,12 @@ impl Lessons {
     }
 
     /// The catalog's tools with their examples. A correction takes its request away from every other tool.
-    pub fn teach(&self, catalog: &Catalog) -> Vec<Arc<Tool>> {
+    pub fn apply(&self, catalog: &Catalog) -> Vec<Arc<Tool>> {
         let mut examples: Vec<Vec<String>> =
             catalog.tools().iter().map(|tool| tool.examples.clone()).collect();
         for (key, texts) in self.files.iter().flat_map(|file| &file.examples) {
             let texts = texts.iter().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
-            keyed(catalog, key).into_iter().for_each(|tool| examples[tool].extend(texts.clone()));
+            tools_named(catalog, key).into_iter().for_each(|tool| examples[tool].extend(texts.clone()));
         }
         let corrections = self.corrections.iter().flat_map(|all| all.iter());
         let corrected: Vec<_> = corrections
@@ -86,29 +87,30 @@ impl Lessons {
             examples.iter_mut().for_each(|texts| texts.retain(|text| !taken.contains_key(&wording(text))));
             corrected.into_iter().for_each(|(tool, text)| examples[tool].push(text.clone()));
         }
-        let taught = |(tool, examples): (&Arc<Tool>, Vec<String>)| {
+        let with_examples = |(tool, examples): (&Arc<Tool>, Vec<String>)| {
             if tool.examples == examples { tool.clone() } else { Arc::new(tool.with_examples(examples)) }
         };
-        catalog.tools().iter().zip(examples).map(taught).collect()
+        catalog.tools().iter().zip(examples).map(with_examples).collect()
     }
 
     pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
         let keys = self.files.iter().flat_map(|file| file.examples.keys());
-        let unknown = keys.filter(|key| keyed(catalog, key).is_empty());
+        let unknown = keys.filter(|key| tools_named(catalog, key).is_empty());
         unknown.map(|key| format!("the examples of {key:?} name no tool of the catalog")).collect()
     }
 }
 
-fn keyed(catalog: &Catalog, key: &str) -> Vec<usize> {
+/// The tools that a key of a side file names. The names themselves may hold slashes, so each split is tried.
+fn tools_named(catalog: &Catalog, key: &str) -> Vec<usize> {
     let on_server =
         key.match_indices('/').filter_map(|(at, _)| catalog.find(&key[at + 1..], Some(&key[..at])));
     catalog.named(key).iter().copied().chain(on_server).collect()
 }
 
-/// The tool of each example's wording. `None` where several tools claim it.
-pub struct Taught(HashMap<String, Option<usize>>);
+/// Finds the tool whose example a request repeats. An example that several tools share finds none.
+pub struct ExampleIndex(HashMap<String, Option<usize>>);
 
-impl Taught {
+impl ExampleIndex {
     pub fn of(catalog: &Catalog) -> Self {
         let mut tools = HashMap::new();
         for (position, tool) in catalog.tools().iter().enumerate() {

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use self::corrections::{Correction, Corrections};
-pub use self::examples::{Examples, Lessons, Taught, side_file};
+pub use self::examples::{ExampleIndex, ExampleSet, Examples, side_file};
 pub use self::pattern::Pattern;
 pub use self::scope::Scopes;
 pub use self::values::{Binding, Grounding, ValueLists, Values};

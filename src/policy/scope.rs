@@ -80,7 +80,7 @@ impl Scopes {
     /// A mistyped denial denies nothing, so each pattern that names no tool is reported.
     pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
         let patterns = self.always.iter().chain(&self.deny).chain(self.members().map(|(_, pattern)| pattern));
-        let idle = patterns.filter(|pattern| !catalog.tools().iter().any(|tool| pattern.matches(tool)));
-        idle.map(|pattern| format!("the scope {pattern} matches no tool of the catalog")).collect()
+        let unused = patterns.filter(|pattern| !catalog.tools().iter().any(|tool| pattern.matches(tool)));
+        unused.map(|pattern| format!("the scope {pattern} matches no tool of the catalog")).collect()
     }
 }

@@ -12,14 +12,14 @@ use tracing::warn;
 use crate::base::sync::lock;
 use crate::base::text::read_text;
 
-/// The version of every format in this module's care.
+/// The format version of the files of examples, corrections and values.
 pub const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A file's inode, size and time of change. Absent if the file is.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
-/// What one file holds. Asking costs one `stat`, and so needs no thread and misses no change.
+/// The parsed contents of a file. Each access checks the file with one `stat`, so no thread has to watch it.
 pub struct Watched<T> {
     path: PathBuf,
     read: fn(&Path) -> Result<T>,

@@ -15,7 +15,7 @@ use crate::base::digest::Digest;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 use crate::models::EmbedderFiles;
-use crate::policy::{Lessons, Policy, Taught, ValueLists, Values};
+use crate::policy::{ExampleIndex, ExampleSet, Policy, ValueLists, Values};
 use crate::retrieval::{Embedder, Index, Persist, RankOptions, Ranking, VectorCache};
 
 /// Puts the tool of a repeated example ahead of any other, since scores reach about 1.
@@ -27,7 +27,7 @@ pub struct Toolbox {
     always: Vec<usize>,
     /// Present if some tools are out of scope.
     pub(super) withheld: Option<Withheld>,
-    taught: Taught,
+    taught: ExampleIndex,
     values: Arc<ValueLists>,
     /// The tools came from the user's files, not from a request, so what derives from them may reach disk.
     pub(super) persistent: bool,
@@ -36,7 +36,7 @@ pub struct Toolbox {
     /// What it was made from.
     source: Arc<Catalog>,
     toolset: Option<String>,
-    lessons: Lessons,
+    lessons: ExampleSet,
     /// The same source under other toolsets or newer examples.
     variants: Mutex<HashMap<Option<String>, Arc<Toolbox>>>,
 }
@@ -80,7 +80,7 @@ impl Toolbox {
         let values = self.values(messages);
         let is_new = messages.last().is_some_and(|last| last.role == Role::User);
         self.index.rank_with(messages, options, &|request, scores| {
-            values.favour(request, self.catalog(), scores);
+            values.boost(request, self.catalog(), scores);
             self.taught
                 .tool(request)
                 .filter(|_| is_new)
@@ -167,7 +167,7 @@ impl Indexer {
             Index::build(catalog, self.embedder.clone(), &self.cache, persist, &|| cancel.is_cancelled())
         };
         let offers = |tool: &Arc<Tool>| scopes.offers(tool, toolset.as_deref());
-        let mut tools = lessons.teach(&source);
+        let mut tools = lessons.apply(&source);
         let mut withheld = None;
         if !tools.iter().all(offers) {
             let index = index(tools.clone())?;
@@ -179,7 +179,7 @@ impl Indexer {
         let catalog = index.catalog();
         Ok(Toolbox {
             always: (0..catalog.len()).filter(|&tool| scopes.is_always(&catalog.tools()[tool])).collect(),
-            taught: Taught::of(catalog),
+            taught: ExampleIndex::of(catalog),
             index,
             withheld,
             values: self.policy.values.clone(),

@@ -1,7 +1,7 @@
 //! The thread that owns the sensor, and the state that it shares with the meter.
 //!
-//! It reads quickly while work or its tail is in the readings, and slowly otherwise. It holds no
-//! lock while it reads, so a driver that hangs stops only this thread.
+//! It samples often during work and until the sensor's average has caught up, and seldom otherwise.
+//! It holds no lock while it reads, so a driver that hangs stops only this thread.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::filter::Filter;
 use super::process::others_cpu_seconds;
-use super::sensor::{self, Description, Effort, Problem, Sensor, Value};
+use super::sensor::{self, Description, Problem, Search, Sensor, Value};
 use super::trace::{Sample, Trace};
 use crate::base::sync::lock;
 use crate::machine::board::{self, Root};
@@ -47,9 +47,9 @@ pub struct State {
     /// The shape of the sensor's averaging, once a settled query has shown it.
     pub filter: Option<Filter>,
     /// When the sampler last came back from the sensor.
-    heard: f64,
+    last_report: f64,
     /// Whether the sampler is in a long sleep, which new work should cut short.
-    dozing: bool,
+    is_sleeping: bool,
     warned: bool,
     stopped: bool,
 }
@@ -81,8 +81,8 @@ impl Shared {
             trace: Trace::new(sensor::JETSON_LAG_SECONDS),
             description: Description { simulated: root.is_simulated(), ..Description::default() },
             filter: None,
-            heard: 0.0,
-            dozing: false,
+            last_report: 0.0,
+            is_sleeping: false,
             warned: false,
             stopped: false,
         };
@@ -106,13 +106,13 @@ impl Shared {
 
     /// A stuck sampler cannot report itself, so whoever looks at the state does.
     fn notice_stall(&self, state: &mut State) {
-        let patience = match state.status {
+        let limit = match state.status {
             // Loading NVML wakes the card, which takes longer than any read.
             Status::Searching => 2.0 * STALL_SECONDS,
             Status::Working => STALL_SECONDS,
             Status::Failed | Status::Absent => return,
         };
-        if self.now() > state.heard + patience {
+        if self.now() > state.last_report + limit {
             state.fail(Problem::new("the power sensor does not answer", sensor::CHECK_DRIVER));
         }
     }
@@ -134,7 +134,7 @@ impl Shared {
     }
 
     pub fn wake_sampler(&self, state: &mut State) {
-        if std::mem::take(&mut state.dozing) {
+        if std::mem::take(&mut state.is_sleeping) {
             self.wanted.notify_one();
         }
     }
@@ -144,10 +144,11 @@ impl Shared {
         self.wanted.notify_one();
     }
 
-    /// The sampler's own access: coming back late from a suspended process is not a stall.
+    /// Changes the state from the sampler's thread. It skips the check for a stall, since a sampler that
+    /// gets here is alive, even if the process was suspended for a long time.
     fn report(&self, change: impl FnOnce(&mut State)) {
         let mut state = lock(&self.state);
-        state.heard = self.now();
+        state.last_report = self.now();
         change(&mut state);
         self.sampled.notify_all();
     }
@@ -155,8 +156,8 @@ impl Shared {
     /// Sleeps until the next reading is due. False once the meter is gone.
     fn pause(&self, hurry: bool) -> bool {
         let mut state = lock(&self.state);
-        state.dozing = state.status != Status::Working || (state.trace.is_at_rest() && !hurry);
-        let period = if state.dozing { IDLE_PERIOD } else { BUSY_PERIOD };
+        state.is_sleeping = state.status != Status::Working || (state.trace.is_at_rest() && !hurry);
+        let period = if state.is_sleeping { IDLE_PERIOD } else { BUSY_PERIOD };
         !state.stopped
             && !self.wanted.wait_timeout(state, period).unwrap_or_else(PoisonError::into_inner).0.stopped
     }
@@ -207,7 +208,7 @@ impl Sampler {
     }
 
     fn run(mut self) {
-        self.search(Effort::Full);
+        self.search(Search::Full);
         // A Jetson's driver may load after we start. Elsewhere, no sensor now means none later.
         let may_appear = self.root.is_simulated() || board::is_jetson(&self.root);
         if self.sensor.is_none() && !may_appear {
@@ -223,19 +224,19 @@ impl Sampler {
                 self.sensor.is_none() || self.failing_since.is_some_and(|since| now > since + SEARCH_SECONDS);
             if lost && now > self.searched + SEARCH_SECONDS {
                 self.search(if now > self.fully_searched + FULL_SEARCH_SECONDS {
-                    Effort::Full
+                    Search::Full
                 } else {
-                    Effort::Files
+                    Search::FilesOnly
                 });
             }
         }
     }
 
     /// Looks for a sensor. One that was lost is kept until another is found, since it may come back.
-    fn search(&mut self, effort: Effort) {
-        let (sensor, description) = sensor::find(&self.root, effort);
+    fn search(&mut self, search: Search) {
+        let (sensor, description) = sensor::find(&self.root, search);
         self.searched = self.shared.now();
-        if effort == Effort::Full {
+        if search == Search::Full {
             self.fully_searched = self.searched;
         }
         if sensor.is_some() {
@@ -309,7 +310,7 @@ impl Sampler {
         })
     }
 
-    /// Load that runs only during a query looks like the query in the readings, but not in CPU time.
+    /// The sensor cannot tell another process's load from the query's, but their CPU times can.
     fn watch_other_processes(&mut self, now: f64) {
         if self.root.is_simulated() || self.others_cpu.is_some_and(|(then, _)| now < then + CPU_SECONDS) {
             return;
@@ -328,7 +329,7 @@ mod tests {
     #[test]
     fn a_sampler_stuck_in_a_read_is_noticed_by_whoever_waits() {
         let shared = Shared::new(&Root::default());
-        shared.report(|state| (state.status, state.heard) = (Status::Working, -STALL_SECONDS));
+        shared.report(|state| (state.status, state.last_report) = (Status::Working, -STALL_SECONDS));
         let state = shared.wait(f64::INFINITY, |state| state.status != Status::Working);
         assert_eq!(state.status, Status::Failed);
         assert!(state.description.problems[0].message.contains("does not answer"));

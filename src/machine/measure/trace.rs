@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 /// A recursive filter keeps 0.25% of a step after this many time constants.
 pub const TAIL_LAGS: f64 = 6.0;
 const MIN_TAIL_SECONDS: f64 = 0.25;
-/// How much quiet it takes to know the idle level.
+/// How long the machine must be idle before its idle power is known.
 pub const IDLE_SECONDS: f64 = 0.3;
-/// How much quiet is averaged at most: more would hide a level that has just changed.
+/// Idle power is averaged over at most this long, so that a recent change in it shows.
 const IDLE_WINDOW_SECONDS: f64 = 3.0;
 /// Readings further apart than this say nothing of the time between them.
 pub const MAX_SAMPLE_SECONDS: f64 = 1.0;
@@ -27,7 +27,7 @@ pub struct Sample {
     pub reading: f32,
     /// How many cores other processes kept busy.
     pub other_cores: f32,
-    /// Whether all work, and the sensor's memory of it, was over.
+    /// Whether all work had ended, and no longer showed in the sensor's average.
     pub quiet: bool,
 }
 

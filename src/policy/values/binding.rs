@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::Values;
 use super::list::{Companion, Item, List, choices, is_array, is_text};
-use super::mention::{IsAction, Mentions, Places, Speech};
+use super::mention::{IsAction, Mentions, Positions, Utterance};
 use super::phrase::phrase;
 use crate::base::text::head;
 use crate::catalog::Tool;
@@ -24,7 +24,7 @@ const MAX_GRAMMAR_VALUES: usize = 100;
 const MAX_SUGGESTIONS: usize = 4;
 const MAX_QUOTED_BYTES: usize = 80;
 
-/// A conversation, ready to bind tools to.
+/// A conversation and its value lists, from which each tool gets a [`Binding`].
 pub struct Grounding<'a> {
     values: &'a Values,
     is_verb: IsAction<'a>,
@@ -42,7 +42,7 @@ struct Slot<'a> {
     allowed: Vec<&'a Item>,
 }
 
-/// A tool's parameters that have lists, as one conversation leaves them.
+/// The values that one conversation allows for each of a tool's parameters that has a list.
 pub struct Binding<'a> {
     tool: &'a Tool,
     slots: Vec<Slot<'a>>,
@@ -66,7 +66,7 @@ impl<'a> Grounding<'a> {
             return None;
         }
         let position = self.messages.iter().rposition(|message| message.role == Role::User);
-        let request = Speech::new(position.map_or("", |position| &self.messages[position].content));
+        let request = Utterance::new(position.map_or("", |position| &self.messages[position].content));
         let own_words = own_words(tool);
         // Particles such as "on" and "up" belong to the verb.
         let is_particle = |stem: &str| stem.len() <= 2 && stem.is_ascii();
@@ -77,11 +77,11 @@ impl<'a> Grounding<'a> {
         let is_named = slots.iter().any(|slot| !slot.allowed.is_empty());
         let has_whole_name = slots
             .iter()
-            .any(|slot| slot.list.items.iter().any(|item| !request.whole(&item.phrases).is_empty()));
+            .any(|slot| slot.list.items.iter().any(|item| !request.exact_matches(&item.phrases).is_empty()));
         for slot in &mut slots {
             slot.allow_from_context(self.messages, position, is_named || has_whole_name);
         }
-        let mut known: Places = slots.iter().flat_map(|slot| &slot.mentions.places).copied().collect();
+        let mut known: Positions = slots.iter().flat_map(|slot| &slot.mentions.positions).copied().collect();
         if is_named {
             known.extend(slots.iter().flat_map(|slot| request.companions(&slot.items)));
         }
@@ -101,14 +101,14 @@ fn own_words(tool: &Tool) -> HashSet<String> {
 }
 
 /// "The thermostat in the bedroom" is not the kitchen's thermostat, whatever that is called.
-fn drop_misplaced(slots: &mut [Slot], request: &Speech) {
+fn drop_misplaced(slots: &mut [Slot], request: &Utterance) {
     let said_whole = |slot: &Slot| -> Vec<String> {
-        let whole = slot.allowed.iter().filter(|item| !request.whole(&item.phrases).is_empty());
+        let whole = slot.allowed.iter().filter(|item| !request.exact_matches(&item.phrases).is_empty());
         whole.map(|item| item.value().to_owned()).collect()
     };
-    let places: Vec<_> = slots.iter().map(|slot| (slot.parameter, said_whole(slot))).collect();
+    let positions: Vec<_> = slots.iter().map(|slot| (slot.parameter, said_whole(slot))).collect();
     for slot in slots {
-        for (parameter, named) in places.iter().filter(|(_, named)| !named.is_empty()) {
+        for (parameter, named) in positions.iter().filter(|(_, named)| !named.is_empty()) {
             let is_there = |item: &&Item| {
                 item.companion(parameter).is_none_or(|own| named.iter().any(|name| name == own))
             };
@@ -124,7 +124,13 @@ fn drop_misplaced(slots: &mut [Slot], request: &Speech) {
 }
 
 impl<'a> Slot<'a> {
-    fn new(tool: &Tool, parameter: &'a str, list: &'a List, request: &Speech, is_action: IsAction) -> Self {
+    fn new(
+        tool: &Tool,
+        parameter: &'a str,
+        list: &'a List,
+        request: &Utterance,
+        is_action: IsAction,
+    ) -> Self {
         let items: Vec<_> = list.items.iter().filter(|item| item.suits(tool, parameter)).collect();
         let mentions = request.mentions(&items, is_action);
         Self { parameter, list, items, allowed: mentions.best.clone(), mentions }
@@ -135,15 +141,15 @@ impl<'a> Slot<'a> {
     fn allow_from_context(&mut self, messages: &[Message], request: Option<usize>, names_another: bool) {
         let (before, since) = messages.split_at(request.unwrap_or(0));
         let results = since.iter().filter(|message| message.role == Role::Tool).take(EARLIER_TURNS);
-        let mut found: Vec<_> = results.flat_map(|message| self.said_in(message)).collect();
+        let mut found: Vec<_> = results.flat_map(|message| self.mentioned_in(message)).collect();
         if self.allowed.is_empty() && !self.mentions.is_contradicted {
             let near = &self.mentions.near;
             let agrees =
                 |item: &&Item| near.is_empty() || near.iter().any(|near| near.value() == item.value());
             let earlier =
                 before.iter().rev().filter(|message| message.role != Role::System).take(EARLIER_TURNS);
-            let recalled =
-                earlier.map(|message| self.said_in(message).into_iter().filter(agrees).collect::<Vec<_>>());
+            let recalled = earlier
+                .map(|message| self.mentioned_in(message).into_iter().filter(agrees).collect::<Vec<_>>());
             let is_implied =
                 |item: &&Item| self.list.implied.as_deref() == Some(item.value()) || self.items.len() == 1;
             let implied = self.items.iter().copied().filter(is_implied).filter(|_| !names_another).collect();
@@ -152,15 +158,15 @@ impl<'a> Slot<'a> {
         self.allowed.extend(found);
     }
 
-    fn said_in(&self, message: &Message) -> Vec<&'a Item> {
+    fn mentioned_in(&self, message: &Message) -> Vec<&'a Item> {
         let arguments = message.calls.iter().map(|call| call.arguments.to_string());
         let text = arguments.chain([message.content.clone()]).collect::<Vec<_>>().join("\n");
-        let speech = Speech::new(&text);
-        self.items.iter().copied().filter(|item| !speech.whole(&item.phrases).is_empty()).collect()
+        let utterance = Utterance::new(&text);
+        self.items.iter().copied().filter(|item| !utterance.exact_matches(&item.phrases).is_empty()).collect()
     }
 
-    /// The request picks its values by name, so the other ways to pick one have nothing to add.
-    fn is_decisive(&self) -> bool {
+    /// Whether the request names its values, so that selectors such as `area` are not needed.
+    fn is_selected_by_name(&self) -> bool {
         !self.mentions.best.is_empty() && !self.mentions.may_be_group
     }
 
@@ -175,7 +181,7 @@ impl<'a> Slot<'a> {
         }
         let words = phrase(text);
         let whole = among(&|item| item.phrases.contains(&words));
-        if whole.is_empty() { Speech::new(text).mentions(&self.allowed, &|_| false).best } else { whole }
+        if whole.is_empty() { Utterance::new(text).mentions(&self.allowed, &|_| false).best } else { whole }
     }
 
     fn question(&self, written: &str) -> String {
@@ -202,7 +208,7 @@ impl<'a> Slot<'a> {
 }
 
 impl Binding<'_> {
-    fn narrow(&mut self, request: &Speech, unknown: &[&str]) {
+    fn narrow(&mut self, request: &Utterance, unknown: &[&str]) {
         let slots = std::mem::take(&mut self.slots);
         let has_target = slots.iter().any(|slot| !slot.allowed.is_empty());
         for slot in slots.iter().filter(|slot| slot.allowed.len() <= MAX_GRAMMAR_VALUES) {
@@ -215,7 +221,7 @@ impl Binding<'_> {
             }
         }
         for slot in slots.iter().filter(|slot| !slot.list.selectors.is_empty()) {
-            if slot.is_decisive() {
+            if slot.is_selected_by_name() {
                 self.select_by_name(slot);
             } else {
                 let is_free = |selector: &&String| slots.iter().all(|other| other.parameter != *selector);
@@ -244,13 +250,13 @@ impl Binding<'_> {
         self.require(slot.parameter);
     }
 
-    /// A call without a name acts on every match. So it must have the kind of thing that the request
-    /// has, and a request for one thing that is not clear must get a name, and with that a question.
+    /// A call without a name acts on everything that its selectors match, so they must say what the request
+    /// says. If the request means one thing and leaves open which, the name is required. That leads to a question.
     fn select_a_group<'s>(
         &mut self,
         slot: &Slot,
         selectors: impl Iterator<Item = &'s String>,
-        request: &Speech,
+        request: &Utterance,
         unknown: &[&str],
     ) {
         let mut is_too_wide = false;
@@ -258,7 +264,7 @@ impl Binding<'_> {
             let kinds =
                 slot.items.iter().flat_map(|item| &item.with).filter(|with| with.parameter == *selector);
             let (said, others): (Vec<_>, Vec<_>) =
-                kinds.partition(|with| !request.whole(&with.phrases).is_empty());
+                kinds.partition(|with| !request.exact_matches(&with.phrases).is_empty());
             let values = |kinds: &[&Companion]| kinds.iter().map(|with| with.value.clone()).collect();
             if !said.is_empty() {
                 self.restrict(selector, values(&said));
@@ -325,7 +331,7 @@ impl Binding<'_> {
             let others = others.filter(|(key, _)| {
                 self.slots.iter().all(|slot| slot.parameter != *key) && !slot.list.selectors.contains(key)
             });
-            let spent: Vec<_> = others.filter_map(|(_, value)| value.as_str()).map(phrase).collect();
+            let used_elsewhere: Vec<_> = others.filter_map(|(_, value)| value.as_str()).map(phrase).collect();
             let written = match arguments.get_mut(slot.parameter) {
                 Some(Value::Array(values)) => &mut values[..],
                 Some(value) => std::slice::from_mut(value),
@@ -335,7 +341,7 @@ impl Binding<'_> {
             for value in written {
                 let Some(text) = value.as_str() else { continue };
                 let mut items = slot.named(text);
-                if items.is_empty() && spent.contains(&phrase(text)) {
+                if items.is_empty() && used_elsewhere.contains(&phrase(text)) {
                     items.clone_from(&slot.mentions.best);
                 }
                 let item =

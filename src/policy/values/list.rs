@@ -6,21 +6,23 @@ use super::phrase::{Term, phrase};
 use crate::catalog::{Tool, type_names};
 use crate::policy::pattern::Pattern;
 
-/// One value, and all that it is called.
+/// One value of a list, with its aliases.
 #[derive(Debug)]
 pub(super) struct Item {
     /// The value, then its aliases.
     pub names: Vec<String>,
+    /// The terms of each name.
     pub phrases: Vec<Vec<Term>>,
     /// Other arguments that go with it, such as a device's room.
     pub with: Vec<Companion>,
 }
 
+/// An argument that belongs with an item, such as `area: "Kitchen"` with the kitchen's lamp.
 #[derive(Debug)]
 pub(super) struct Companion {
     pub parameter: String,
     pub value: String,
-    /// Of the value and its aliases.
+    /// The terms of the value and of each alias.
     pub phrases: Vec<Vec<Term>>,
 }
 
@@ -53,9 +55,10 @@ impl Item {
 pub(super) struct List {
     /// Tools, and their parameter that takes these values.
     pub parameters: Vec<(Pattern, String)>,
+    /// Tools that are left out although `parameters` matches them.
     pub except: Option<Pattern>,
     pub items: Vec<Item>,
-    /// Parameters that are only other ways to pick a value. Those of the items' companions are among them.
+    /// Parameters that pick items without naming them, such as `area`. The companions' parameters are among them.
     pub selectors: Vec<String>,
     /// The value that is meant when none is spoken.
     pub implied: Option<String>,

@@ -11,60 +11,63 @@ use crate::base::text::head;
 const MAX_TEXT_BYTES: usize = 16 << 10;
 const MAX_PHRASE_WORDS: usize = 4;
 
-/// Positions of words in a [`Speech`].
-pub(super) type Places = BTreeSet<usize>;
+/// Positions of words in an [`Utterance`].
+pub(super) type Positions = BTreeSet<usize>;
 
-/// Tells the stems that are about the action, and so are no part of an unknown name.
+/// Whether a stem belongs to the action, like "turn" or "on", and so cannot be part of an unknown name.
 pub(super) type IsAction<'a> = &'a dyn Fn(&str) -> bool;
 
-pub(super) struct Speech<'t> {
+/// A text split into terms, with the positions of each stem.
+pub(super) struct Utterance<'t> {
     text: &'t str,
     words: Vec<(Term, Range<usize>)>,
-    places: HashMap<String, Vec<usize>>,
+    positions: HashMap<String, Vec<usize>>,
 }
 
+/// Which values of one list a text refers to.
 #[derive(Default)]
 pub(super) struct Mentions<'a> {
     /// The values that some words of the text single out.
     pub best: Vec<&'a Item>,
     /// The words that do so.
-    pub places: Places,
-    /// Other values answer to those words too, by their room or kind, so a group may be meant.
+    pub positions: Positions,
+    /// Those words also match other values by their room or kind, so the user may mean a group.
     pub may_be_group: bool,
-    /// Values that come near, but that the text does not tell apart or speaks against.
+    /// Values that match in part, but that the text leaves ambiguous or contradicts. A question suggests them.
     pub near: Vec<&'a Item>,
     /// The text qualifies a name in a way that fits no value, as "attic light" does among other lights.
     pub is_contradicted: bool,
-    /// Some of `near` answer by their names, and not just as a group.
+    /// Some of `near` match by their own names, and not just by room or kind.
     pub is_partly_named: bool,
 }
 
 struct Match<'a> {
     item: &'a Item,
     /// The words found in its names.
-    own: Places,
+    own: Positions,
     /// Those, and the words found in its companions.
-    all: Places,
-    is_whole: bool,
+    all: Positions,
+    is_exact: bool,
     /// Its companions account for all the words.
     is_in_group: bool,
 }
 
-impl<'t> Speech<'t> {
+impl<'t> Utterance<'t> {
     pub fn new(text: &'t str) -> Self {
         let words = split(head(text, MAX_TEXT_BYTES));
-        let mut places = HashMap::<_, Vec<_>>::new();
-        for (place, (term, _)) in words.iter().enumerate() {
-            places.entry(term.stem.clone()).or_default().push(place);
+        let mut positions = HashMap::<_, Vec<_>>::new();
+        for (position, (term, _)) in words.iter().enumerate() {
+            positions.entry(term.stem.clone()).or_default().push(position);
         }
-        Self { text, words, places }
+        Self { text, words, positions }
     }
 
     /// The words where one of `phrases` is said whole.
-    pub fn whole(&self, phrases: &[Vec<Term>]) -> Places {
-        let mut found = Places::new();
+    pub fn exact_matches(&self, phrases: &[Vec<Term>]) -> Positions {
+        let mut found = Positions::new();
         for phrase in phrases {
-            for &start in phrase.first().and_then(|first| self.places.get(&first.stem)).into_iter().flatten()
+            for &start in
+                phrase.first().and_then(|first| self.positions.get(&first.stem)).into_iter().flatten()
             {
                 let said = self.words[start..].iter().take(phrase.len()).map(|(term, _)| &term.stem);
                 if said.eq(phrase.iter().map(|term| &term.stem)) {
@@ -76,15 +79,16 @@ impl<'t> Speech<'t> {
     }
 
     /// The words that belong to any of `phrases`, in whatever order.
-    fn partly<'p>(&self, phrases: impl Iterator<Item = &'p Vec<Term>>) -> Places {
-        let mut found = Places::new();
+    fn partial_matches<'p>(&self, phrases: impl Iterator<Item = &'p Vec<Term>>) -> Positions {
+        let mut found = Positions::new();
         for phrase in phrases {
-            let mut previous = Places::new();
+            let mut previous = Positions::new();
             for term in phrase {
-                let follows =
-                    |place: &usize| place.checked_sub(1).is_some_and(|before| previous.contains(&before));
-                let places = self.places.get(&term.stem).into_iter().flatten().copied();
-                previous = places.filter(|place| !term.is_weak || follows(place)).collect();
+                let follows = |position: &usize| {
+                    position.checked_sub(1).is_some_and(|before| previous.contains(&before))
+                };
+                let positions = self.positions.get(&term.stem).into_iter().flatten().copied();
+                previous = positions.filter(|position| !term.is_stop_word || follows(position)).collect();
                 found.extend(&previous);
             }
         }
@@ -92,29 +96,30 @@ impl<'t> Speech<'t> {
     }
 
     /// The words of the values' companions, such as their kind.
-    pub fn companions(&self, items: &[&Item]) -> Places {
-        self.partly(items.iter().flat_map(|item| &item.with).flat_map(|with| &with.phrases))
+    pub fn companions(&self, items: &[&Item]) -> Positions {
+        self.partial_matches(items.iter().flat_map(|item| &item.with).flat_map(|with| &with.phrases))
     }
 
     pub fn mentions<'a>(&self, items: &[&'a Item], is_action: IsAction) -> Mentions<'a> {
-        let mut groups = HashMap::<Places, Vec<Match>>::new();
+        let mut groups = HashMap::<Positions, Vec<Match>>::new();
         for found in items.iter().filter_map(|item| self.matched(item)) {
             groups.entry(found.all.clone()).or_default().push(found);
         }
-        // Values that account for only some of another's words are not meant.
-        let is_outdone =
-            |places: &Places| groups.keys().any(|more| more.len() > places.len() && more.is_superset(places));
-        let mut leading: Vec<_> = groups.iter().filter(|(places, _)| !is_outdone(places)).collect();
-        leading.sort_by_key(|(places, _)| *places);
+        // A value is dropped if another one matches all of its words and more.
+        let is_subsumed = |positions: &Positions| {
+            groups.keys().any(|more| more.len() > positions.len() && more.is_superset(positions))
+        };
+        let mut leading: Vec<_> = groups.iter().filter(|(positions, _)| !is_subsumed(positions)).collect();
+        leading.sort_by_key(|(positions, _)| *positions);
         let mut mentions = Mentions::default();
-        for (places, group) in leading {
-            let meant = plainest(group);
-            let is_whole = meant.iter().any(|found| found.is_whole);
-            let is_contradicted = !is_whole && meant.iter().all(|found| self.contradicts(found, is_action));
+        for (positions, group) in leading {
+            let meant = best_matches(group);
+            let is_exact = meant.iter().any(|found| found.is_exact);
+            let is_contradicted = !is_exact && meant.iter().all(|found| self.contradicts(found, is_action));
             let is_one = meant.iter().all(|found| found.item.value() == meant[0].item.value());
-            if (is_whole || is_one) && !is_contradicted {
+            if (is_exact || is_one) && !is_contradicted {
                 mentions.best.extend(meant.iter().map(|found| found.item));
-                mentions.places.extend(places);
+                mentions.positions.extend(positions);
                 mentions.may_be_group |= group
                     .iter()
                     .any(|rival| rival.is_in_group && rival.item.value() != meant[0].item.value());
@@ -128,38 +133,40 @@ impl<'t> Speech<'t> {
     }
 
     fn matched<'a>(&self, item: &'a Item) -> Option<Match<'a>> {
-        let (mut own, whole) = (self.partly(item.phrases.iter()), self.whole(&item.phrases));
+        let (mut own, whole) = (self.partial_matches(item.phrases.iter()), self.exact_matches(&item.phrases));
         own.extend(&whole);
         let companions = self.companions(&[item]);
         let (all, is_in_group) = (&own | &companions, companions.is_superset(&own));
-        (!all.is_empty()).then_some(Match { item, own, all, is_whole: !whole.is_empty(), is_in_group })
+        (!all.is_empty()).then_some(Match { item, own, all, is_exact: !whole.is_empty(), is_in_group })
     }
 
     /// Whether an unknown word stands right before a part of the name, or another number right after it.
     fn contradicts(&self, found: &Match, is_action: IsAction) -> bool {
-        let other = |place: usize| {
-            self.words.get(place).filter(|_| !found.all.contains(&place)).map(|(term, _)| term)
+        let other = |position: usize| {
+            self.words.get(position).filter(|_| !found.all.contains(&position)).map(|(term, _)| term)
         };
         let has_number = found.item.phrases.iter().flatten().any(Term::is_number);
-        found.all.iter().any(|&place| {
-            let before = place.checked_sub(1).filter(|&before| self.is_joined(before)).and_then(other);
-            let is_renumbered = |term: &Term| term.is_number() && (has_number || !found.own.contains(&place));
-            before.is_some_and(|term| !term.is_weak && !is_action(&term.stem))
-                || other(place + 1).is_some_and(is_renumbered)
+        found.all.iter().any(|&position| {
+            let before = position.checked_sub(1).filter(|&before| self.is_joined(before)).and_then(other);
+            let is_renumbered =
+                |term: &Term| term.is_number() && (has_number || !found.own.contains(&position));
+            before.is_some_and(|term| !term.is_stop_word && !is_action(&term.stem))
+                || other(position + 1).is_some_and(is_renumbered)
         })
     }
 
-    /// Whether no punctuation parts the word at `place` from the next.
-    fn is_joined(&self, place: usize) -> bool {
-        let Some([(_, this), (_, next)]) = self.words.get(place..place + 2) else { return false };
+    /// Whether no punctuation parts the word at `position` from the next.
+    fn is_joined(&self, position: usize) -> bool {
+        let Some([(_, this), (_, next)]) = self.words.get(position..position + 2) else { return false };
         !self.text[this.end..next.start].contains([',', '.', ';', ':', '!', '?', '\n'])
     }
 
     /// The stretches of text that could be the name of something else than the words at `known`.
-    pub fn unknown_names(&self, known: &Places, is_action: IsAction) -> Vec<&'t str> {
-        let term = |place: usize| &self.words[place].0;
-        let is_unknown =
-            |place| !known.contains(&place) && !term(place).is_weak && !is_action(&term(place).stem);
+    pub fn unknown_names(&self, known: &Positions, is_action: IsAction) -> Vec<&'t str> {
+        let term = |position: usize| &self.words[position].0;
+        let is_unknown = |position| {
+            !known.contains(&position) && !term(position).is_stop_word && !is_action(&term(position).stem)
+        };
         let mut names = Vec::new();
         let mut start = 0;
         while start < self.words.len() {
@@ -178,11 +185,11 @@ impl<'t> Speech<'t> {
     }
 }
 
-/// Of values that match the same words: those said whole, or else those with the most of them in their
-/// names, and of these the one whose name the others only add to.
-fn plainest<'g, 'a>(group: &'g [Match<'a>]) -> Vec<&'g Match<'a>> {
-    if group.iter().any(|found| found.is_whole) {
-        return group.iter().filter(|found| found.is_whole).collect();
+/// Chooses among values that match the same words. A name said in full wins. Failing that, a match by name
+/// beats one by room or kind, and "Lamp" beats "Lamp 2".
+fn best_matches<'g, 'a>(group: &'g [Match<'a>]) -> Vec<&'g Match<'a>> {
+    if group.iter().any(|found| found.is_exact) {
+        return group.iter().filter(|found| found.is_exact).collect();
     }
     let is_by_name = group.iter().any(|found| found.own == found.all && !found.is_in_group);
     let mut group: Vec<_> = group.iter().filter(|found| !is_by_name || found.own == found.all).collect();

@@ -18,7 +18,7 @@ use anyhow::Result;
 
 pub use self::binding::{Binding, Grounding};
 use self::list::{Item, List, is_text};
-use self::mention::Speech;
+use self::mention::Utterance;
 use super::pattern::Pattern;
 use super::watched::Watched;
 use crate::base::digest::Digest;
@@ -26,9 +26,9 @@ use crate::base::sync::lock;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};
 
-/// What a tool gains in retrieval, where scores reach about 1, if it takes a value that the request names.
+/// Added to a tool's retrieval score, which is at most about 1, if it takes a value that the request names.
 const TAKES_VALUE: f32 = 0.1;
-/// What it loses if its enums rule out every value named.
+/// Added instead if the tool's enums rule out every value named.
 const REFUSES_VALUE: f32 = -0.2;
 
 /// Where lists come from: the user's files, and Home Assistant's system prompts.
@@ -60,16 +60,17 @@ impl ValueLists {
 
     pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
         let values = self.current(&[]);
-        let is_idle = |(tools, parameter): &&(Pattern, String)| {
+        let is_unused = |(tools, parameter): &&(Pattern, String)| {
             let takes =
                 |tool: &Arc<Tool>| tools.matches(tool) && is_text(&tool.schema["properties"][parameter]);
             !catalog.tools().iter().any(takes)
         };
-        let idle = values.lists().flat_map(|list| &list.parameters).filter(is_idle);
-        idle.map(|(tools, name)| {
-            format!("no tool {tools} has a text parameter `{name}` for its listed values")
-        })
-        .collect()
+        let unused = values.lists().flat_map(|list| &list.parameters).filter(is_unused);
+        unused
+            .map(|(tools, name)| {
+                format!("no tool {tools} has a text parameter `{name}` for its listed values")
+            })
+            .collect()
     }
 }
 
@@ -82,14 +83,15 @@ impl Values {
     }
 
     /// Raises the scores of the tools that can take what `request` names.
-    pub fn favour(&self, request: &str, catalog: &Catalog, scores: &mut [f32]) {
+    pub fn boost(&self, request: &str, catalog: &Catalog, scores: &mut [f32]) {
         // A question about a device is often for a tool that takes none, such as one that reports all states.
         let takes = if request.contains(['?', '？', '؟']) { 0.0 } else { TAKES_VALUE };
         let gain =
             |item: &Item, tool, parameter| if item.suits(tool, parameter) { takes } else { REFUSES_VALUE };
         let mut gains = HashMap::<usize, f32>::new();
         for list in self.lists() {
-            let named = Speech::new(request).mentions(&list.items.iter().collect::<Vec<_>>(), &|_| true).best;
+            let named =
+                Utterance::new(request).mentions(&list.items.iter().collect::<Vec<_>>(), &|_| true).best;
             for (position, tool) in catalog.tools().iter().enumerate().filter(|_| !named.is_empty()) {
                 let each =
                     list.parameters_of(tool).flat_map(|name| named.iter().map(move |item| (name, item)));

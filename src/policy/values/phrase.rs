@@ -11,8 +11,8 @@ const NUMBERS: &str = "zero one two three four five six seven eight nine ten ele
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Term {
     pub stem: String,
-    /// A number or a function word, which says nothing unless it follows another word of a name.
-    pub is_weak: bool,
+    /// A number, or a word such as "the". It counts as a match only after another word of the same name.
+    pub is_stop_word: bool,
 }
 
 impl Term {
@@ -35,8 +35,8 @@ pub(super) fn split(text: &str) -> Vec<(Term, Range<usize>)> {
         let stem =
             number.or(word.parse().ok()).map(|n| n.to_string()).or_else(|| terms(word).into_iter().next());
         if let Some(stem) = stem.filter(|_| !is_possessive) {
-            let is_weak = is_function_word(word) || stem.starts_with(char::is_numeric);
-            all.push((Term { stem, is_weak }, start..start + word.len()));
+            let is_stop_word = is_function_word(word) || stem.starts_with(char::is_numeric);
+            all.push((Term { stem, is_stop_word }, start..start + word.len()));
         }
     }
     all

@@ -138,7 +138,7 @@ fn tools_that_can_take_the_named_entity_are_favoured() {
     ];
     let catalog = Catalog::new(tools.map(Arc::new).into()).unwrap();
     let mut scores = [0.0; 3];
-    ValueLists::default().current(&[prompt("")]).favour("stop the hall speaker", &catalog, &mut scores);
+    ValueLists::default().current(&[prompt("")]).boost("stop the hall speaker", &catalog, &mut scores);
     assert_eq!(scores, [REFUSES_VALUE, TAKES_VALUE, 0.0]);
 }
 

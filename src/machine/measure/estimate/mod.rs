@@ -8,7 +8,7 @@ use super::Doubt;
 use super::filter::{Filter, Fit};
 use super::trace::{Idle, Sample, TAIL_LAGS, Trace, Work};
 
-/// Readings may be missing for this long with a doubt. Any longer, and there is no figure.
+/// A gap in the readings up to this long only flags the figure. After a longer one there is no figure.
 const MAX_MISSING_SECONDS: f64 = 0.3;
 /// Work shorter than this many lags (2 s on a Jetson) is measured mostly by its tail.
 const SHORT_LAGS: f64 = 4.6;
@@ -51,7 +51,7 @@ impl Stretch {
     }
 }
 
-/// A copy of all that bears on some work, so that the arithmetic holds no lock.
+/// A copy of the samples and other work around some work, so that it can be analysed without a lock.
 pub struct Window {
     start: f64,
     end: f64,
@@ -187,7 +187,7 @@ impl Window {
 
     /// Integrates this work's part of the readings above idle, to the end of its tail.
     fn own_excess(&self, fit: &Fit, stretches: &[Stretch]) -> f64 {
-        /// Gives this work what no work accounts for, so that alone it gets the plain integral.
+        /// Energy that the fit leaves unexplained goes to this work, so work that ran alone gets the plain integral.
         const CLAIM_WATTS: f64 = 1e-3;
         let idle = self.baseline();
         let alone = !self.has_neighbours();

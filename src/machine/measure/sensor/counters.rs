@@ -6,7 +6,7 @@ use std::rc::Rc;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::interface::{CHECK_DRIVER, Description, Effort, Problem, Rail, Sensor, Value, read_integer};
+use super::interface::{CHECK_DRIVER, Description, Problem, Rail, Search, Sensor, Value, read_integer};
 use crate::machine::board::{Root, entries, read_text};
 use crate::machine::measure::Scope;
 
@@ -62,13 +62,13 @@ impl Sensor for Counters {
     }
 }
 
-pub fn find(root: &Root, effort: Effort, description: &mut Description) -> Option<Box<dyn Sensor>> {
+pub fn find(root: &Root, search: Search, description: &mut Description) -> Option<Box<dyn Sensor>> {
     let mut or_none = |found: Result<Vec<Counter>, Problem>| {
         found.map_err(|problem| description.problems.push(problem)).unwrap_or_default()
     };
     let mut counters = or_none(rapl(root));
     // The library talks to the real card, which is no part of a simulated machine.
-    let cards = if effort == Effort::Full && !root.is_simulated() { or_none(nvml()) } else { Vec::new() };
+    let cards = if search == Search::Full && !root.is_simulated() { or_none(nvml()) } else { Vec::new() };
     let (source, scope, lag_ms) = match (counters.is_empty(), cards.is_empty()) {
         (true, true) => return None,
         (false, true) => ("rapl", Scope::Cpu, RAPL_LAG_MS),

@@ -87,7 +87,7 @@ impl fmt::Display for Problem {
 
 /// How far a search goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effort {
+pub enum Search {
     /// Only reads files.
     Files,
     /// Also starts `tegrastats` or loads NVML.

@@ -55,9 +55,9 @@ impl Tegrastats {
         Some(sensor)
     }
 
-    fn line(&self, patience: Duration) -> Result<String, Problem> {
+    fn line(&self, limit: Duration) -> Result<String, Problem> {
         let line = lock(&self.latest.line);
-        let waited = self.latest.arrived.wait_timeout_while(line, patience, |line| line.is_none());
+        let waited = self.latest.arrived.wait_timeout_while(line, limit, |line| line.is_none());
         match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
             Some((at, line)) if at.elapsed() < MAX_AGE => Ok(line.clone()),
             _ => Err(Problem::new("tegrastats prints no readings", CURE)),

@@ -9,7 +9,7 @@ use crate::machine::measure::Scope;
 const CHIP: &str = "/sys/class/hwmon/hwmon1";
 
 fn search(tree: &Tree) -> (Option<Box<dyn Sensor>>, Description) {
-    find(&Root::new(Some(tree.folder())), Effort::Files)
+    find(&Root::new(Some(tree.folder())), Search::FilesOnly)
 }
 
 fn assert_reads(sensor: &mut dyn Sensor, expected: f64) {
@@ -148,7 +148,7 @@ fn tegrastats_stands_in_for_unreadable_monitors() {
     fs::create_dir_all(tree.path("/usr/bin")).unwrap();
     assert!(Command::new("cp").args([tree.path("/script"), tree.path(program)]).status().unwrap().success());
     fs::set_permissions(tree.path(program), fs::Permissions::from_mode(0o755)).unwrap();
-    let (sensor, found) = find(&Root::new(Some(tree.folder())), Effort::Full);
+    let (sensor, found) = find(&Root::new(Some(tree.folder())), Search::Full);
     assert_reads(&mut *sensor.unwrap(), 6.5);
     assert_eq!(found.source.as_deref(), Some("tegrastats"));
 }
