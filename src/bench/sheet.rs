@@ -1,12 +1,10 @@
 //! Spreadsheet files: cases as a spreadsheet saves them, and CSV that is safe to open in one.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use tracing::warn;
 
-use super::suite::{Case, Expected, MAX_FILE_BYTES, find_tool};
-use crate::base::text;
+use super::case::{Case, Expected, find_tool};
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
 
@@ -47,19 +45,6 @@ struct Columns {
     tag: Option<usize>,
 }
 
-/// Reads Unicode text, or else the code page in which a western Excel saves plain CSV.
-pub fn read(path: &Path) -> Result<String> {
-    text::read_text(path, MAX_FILE_BYTES).or_else(|error| {
-        if !path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_FILE_BYTES) {
-            return Err(error);
-        }
-        let bytes = std::fs::read(path)?;
-        ensure!(!bytes.contains(&0), "{} is not text; save the sheet as CSV UTF-8", path.display());
-        eprintln!("warning: {} is read as Windows-1252; if that is wrong, save it as UTF-8", path.display());
-        text::decode(encoding_rs::WINDOWS_1252.decode(&bytes).0.as_bytes())
-    })
-}
-
 /// Reads rows of a request and its tool. The delimiter is the one that makes sense of the most rows.
 pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
     let sense = |rows: &Vec<Row>| {
@@ -76,7 +61,7 @@ pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
         let request = row.cell(columns.request);
         ensure!(!request.is_empty(), "the request is empty");
         if row.cells.len() <= columns.tool {
-            eprintln!("warning: line {} has no cell for a tool, so it wants no call", row.line);
+            warn!("line {} has no cell for a tool, so it wants no call", row.line);
         }
         let tools = tools(row.cell(columns.tool), catalog)?;
         Ok(Case {
@@ -121,11 +106,7 @@ fn without_header(rows: &[Row], catalog: &Catalog) -> Result<(Columns, usize)> {
     let (request, tool) = if named(left) > named(right) { (right, left) } else { (left, right) };
     let is_header = named(tool) > 0 && tools(rows[0].cell(tool), catalog).is_err();
     if is_header {
-        eprintln!(
-            "warning: line {} is taken as the header: {:?} is no tool",
-            rows[0].line,
-            rows[0].cell(tool)
-        );
+        warn!("line {} is taken as the header: {:?} is no tool", rows[0].line, rows[0].cell(tool));
     }
     Ok((Columns { request, tool, tag: None }, is_header.into()))
 }

@@ -1,7 +1,7 @@
 //! The user's servers, each supervised by itself, on a thread of their own.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{env, fmt, process};
 
@@ -15,17 +15,19 @@ use tokio::runtime::{self, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 use super::Settings;
 use super::child::ANCESTORS;
 use super::file::{self, Endpoint, Entry};
 use super::result::CallError;
 use super::server::{Server, State};
+use crate::base::sync::lock;
 use crate::catalog::{Catalog, Tool};
 
 const MAX_SERVERS: usize = 256;
-/// The share of `--start-timeout` for which servers that are ready wait for those that are not.
-const PATIENCE: f64 = 0.2;
+/// Once one server is ready, each of the others gets only this share of `--start-timeout` before we go on.
+const LATE_SERVER_WAIT: f64 = 0.2;
 
 /// Dropping it stops the servers, all at once, and waits for that.
 pub struct Pool {
@@ -98,21 +100,16 @@ impl Pool {
             }
         };
         let mut waiting: FuturesUnordered<_> = self.servers.iter().map(settled).collect();
-        let mut patience = Duration::MAX;
-        while let Ok(Some(is_ready)) = tokio::time::timeout(patience, waiting.next()).await {
+        let mut wait = Duration::MAX;
+        while let Ok(Some(is_ready)) = tokio::time::timeout(wait, waiting.next()).await {
             if is_ready {
-                patience = self.settings.start_timeout().mul_f64(PATIENCE);
+                wait = self.settings.start_timeout().mul_f64(LATE_SERVER_WAIT);
             }
         }
         for late in self.status().iter().filter(|server| server.state == "starting") {
-            eprintln!(
-                "warning: MCP server `{}` is slow to start, so its tools are left out for now",
-                late.name
-            );
+            warn!("MCP server `{}` is slow to start, so its tools are left out for now", late.name);
         }
-        for rule in self.settings.idle_rules(&self.tools()) {
-            eprintln!("warning: --allow {rule:?} names no tool; a rule is TOOL or SERVER/TOOL");
-        }
+        self.settings.rule_warnings(&self.tools()).iter().for_each(|warning| warn!("{warning}"));
     }
 
     /// Runs a future for a caller that has no runtime.
@@ -173,7 +170,7 @@ impl Pool {
     /// Stops the servers and waits until they are reaped, which takes a few seconds at most.
     pub fn stop(&self) {
         self.stop.cancel();
-        _ = self.stopped.lock().unwrap_or_else(PoisonError::into_inner).recv();
+        _ = lock(&self.stopped).recv();
     }
 
     /// For a command that would otherwise die of a signal at once. The servers are in process groups of
@@ -220,7 +217,7 @@ fn entries(files: &[PathBuf]) -> Result<Vec<Entry>> {
             entries.push(entry);
         }
     }
-    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    warnings.iter().for_each(|warning| warn!("{warning}"));
     ensure!(!entries.is_empty(), "--mcp names no server that can be used");
     ensure!(
         entries.len() <= MAX_SERVERS,

@@ -11,9 +11,10 @@ mod scope;
 mod thresholds;
 mod values;
 mod watched;
+mod wording;
 
 pub use self::corrections::{Correction, Corrections};
-pub use self::examples::{Examples, Lessons, Taught, side_file};
+pub use self::examples::{ExampleIndex, ExampleSet, Examples, side_file};
 pub use self::pattern::Pattern;
 pub use self::phrases::Phrase;
 pub use self::scope::Scopes;

@@ -50,8 +50,8 @@ impl Indexer {
                 .filter(is_new)
                 .for_each(|warning| tracing::warn!("{warning}"));
         }
-        let (toolset, lessons) = (self.policy.toolset.clone(), self.policy.examples.current());
-        self.build(Origin { tools, toolset, lessons, persist }, cancel)
+        let (toolset, examples) = (self.policy.toolset.clone(), self.policy.examples.current());
+        self.build(Origin { tools, toolset, examples, persist }, cancel)
     }
 
     /// A toolbox of some of the tools of `whole`.
@@ -69,14 +69,14 @@ impl Indexer {
     ) -> Result<Arc<Toolbox>, RouteError> {
         self.policy.scopes.check(toolset).map_err(|error| RouteError::BadRequest(error.to_string()))?;
         let toolset = toolset.map(String::from).or(self.policy.toolset.clone());
-        let lessons = self.policy.examples.current();
+        let examples = self.policy.examples.current();
         let mut variants = lock(&toolbox.variants);
         let serves =
-            |built: &&Arc<Toolbox>| built.origin.toolset == toolset && built.origin.lessons.is_same(&lessons);
+            |built: &&Arc<Toolbox>| built.origin.toolset == toolset && built.origin.examples.is_same(&examples);
         if let Some(found) = [toolbox].into_iter().chain(variants.get(&toolset)).find(serves) {
             return Ok(found.clone());
         }
-        let origin = Origin { toolset: toolset.clone(), lessons, ..toolbox.origin.clone() };
+        let origin = Origin { toolset: toolset.clone(), examples, ..toolbox.origin.clone() };
         let variant = Arc::new(self.build(origin, cancel)?);
         // The cache of requests' own lists expects each to take about one index, so those keep one variant.
         variants.retain(|_, _| toolbox.is_persistent());
@@ -85,9 +85,9 @@ impl Indexer {
     }
 
     fn build(&self, origin: Origin, cancel: &Cancel) -> Result<Toolbox> {
-        let taught = origin.lessons.teach(&origin.tools);
-        let is_unchanged = taught.iter().map(Arc::as_ptr).eq(origin.tools.tools().iter().map(Arc::as_ptr));
-        let catalog = if is_unchanged { origin.tools.clone() } else { Arc::new(Catalog::new(taught)?) };
+        let tools = origin.examples.apply(&origin.tools);
+        let is_unchanged = tools.iter().map(Arc::as_ptr).eq(origin.tools.tools().iter().map(Arc::as_ptr));
+        let catalog = if is_unchanged { origin.tools.clone() } else { Arc::new(Catalog::new(tools)?) };
         let cancelled = || cancel.is_cancelled();
         let index = Index::build(catalog, self.embedder.clone(), &self.cache, origin.persist, &cancelled)?;
         Toolbox::new(index, origin, &self.policy)

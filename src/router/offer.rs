@@ -29,7 +29,7 @@ pub fn named_tool(
         }
         ToolChoice::None => Ok(None),
         _ if options.is_baseline() => Ok(None),
-        _ => Ok(conversation.new_request().and_then(|request| toolbox.taught(request))),
+        _ => Ok(conversation.new_request().and_then(|request| toolbox.example_tool(request))),
     }
 }
 

@@ -47,8 +47,8 @@ impl Ranked {
 pub fn rank(toolbox: &Toolbox, conversation: &Conversation, options: RankOptions) -> Result<Ranking> {
     let (index, values) = (toolbox.index(), toolbox.values(conversation));
     let favour = |request: &str, scores: &mut [f32]| {
-        values.favour(request, index.catalog(), scores);
-        if let Some(tool) = toolbox.taught(request).filter(|_| conversation.new_request().is_some()) {
+        values.boost(request, index.catalog(), scores);
+        if let Some(tool) = toolbox.example_tool(request).filter(|_| conversation.new_request().is_some()) {
             scores[toolbox.position_in_index(tool)] += EXAMPLE_GAIN;
         }
     };

@@ -11,7 +11,7 @@ use anyhow::Result;
 use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::Message;
-use crate::policy::{Lessons, Policy, Taught, ValueLists, Values};
+use crate::policy::{ExampleSet, Policy, ExampleIndex, ValueLists, Values};
 use crate::retrieval::{Index, Persist};
 
 /// What a toolbox was made from.
@@ -19,7 +19,7 @@ use crate::retrieval::{Index, Persist};
 pub(super) struct Origin {
     pub tools: Arc<Catalog>,
     pub toolset: Option<String>,
-    pub lessons: Lessons,
+    pub examples: ExampleSet,
     pub persist: Persist,
 }
 
@@ -30,7 +30,7 @@ pub struct Toolbox {
     /// The position in the index of each tool of the catalog, in rising order.
     positions: Vec<usize>,
     always: Vec<usize>,
-    taught: Taught,
+    example_index: ExampleIndex,
     values: Arc<ValueLists>,
     pub(super) origin: Origin,
     /// The sum of the tools' tokens, for each vocabulary that has counted them.
@@ -50,7 +50,7 @@ impl Toolbox {
             always: (0..catalog.len())
                 .filter(|&tool| policy.scopes.is_always(&catalog.tools()[tool]))
                 .collect(),
-            taught: Taught::of(&catalog),
+            example_index: ExampleIndex::of(&catalog),
             values: policy.values.clone(),
             tokens: Mutex::default(),
             variants: Mutex::default(),
@@ -94,8 +94,8 @@ impl Toolbox {
     }
 
     /// The tool that has `request`, give or take its courtesies, among its examples.
-    pub fn taught(&self, request: &str) -> Option<usize> {
-        self.taught.tool(request)
+    pub fn example_tool(&self, request: &str) -> Option<usize> {
+        self.example_index.tool(request)
     }
 
     pub fn values(&self, messages: &[Message]) -> Values {

@@ -8,7 +8,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value, rails};
+use super::interface::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value};
+use super::rails;
+use crate::base::sync::lock;
 use crate::machine::board::{self, Root};
 
 const INTERVAL_MS: &str = "100";
@@ -53,9 +55,9 @@ impl Tegrastats {
         Some(sensor)
     }
 
-    fn line(&self, patience: Duration) -> Result<String, Problem> {
-        let line = self.latest.line.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.latest.arrived.wait_timeout_while(line, patience, |line| line.is_none());
+    fn line(&self, limit: Duration) -> Result<String, Problem> {
+        let line = lock(&self.latest.line);
+        let waited = self.latest.arrived.wait_timeout_while(line, limit, |line| line.is_none());
         match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
             Some((at, line)) if at.elapsed() < MAX_AGE => Ok(line.clone()),
             _ => Err(Problem::new("tegrastats prints no readings", CURE)),
@@ -84,7 +86,7 @@ impl Drop for Tegrastats {
 
 fn follow(output: ChildStdout, latest: &Latest) {
     let publish = |line| {
-        *latest.line.lock().unwrap_or_else(PoisonError::into_inner) = Some((Instant::now(), line));
+        *lock(&latest.line) = Some((Instant::now(), line));
         latest.arrived.notify_all();
     };
     let mut output = BufReader::new(output);
