@@ -7,6 +7,7 @@ mod doctor;
 mod energy;
 mod layers;
 mod models;
+mod offline;
 mod routing;
 mod search;
 mod serve;

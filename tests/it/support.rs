@@ -35,6 +35,13 @@ impl Home {
         home
     }
 
+    /// The same, with a script in place of the models. Its commands can neither find nor fetch any weights.
+    pub fn scripted(rules: Value) -> Self {
+        let home = Self::new();
+        home.write("script.json", rules.to_string());
+        home
+    }
+
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         let path = self.0.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -51,6 +58,10 @@ impl Home {
         command.current_dir(folder).env("XDG_CONFIG_HOME", folder).env("XDG_STATE_HOME", folder);
         // The cache folder is the user's, for its models. Prefixes from there would make a cold start warm.
         command.env("SHORTLIST_PREFIX_DISK", "0").args(flags.split_whitespace());
+        if folder.join("script.json").exists() {
+            command.args(["--script", "script.json"]).env("XDG_CACHE_HOME", folder.join("cache"));
+            command.env("HF_HOME", folder.join("cache")).env("HF_HUB_OFFLINE", "1");
+        }
         command
     }
 

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::budget::Source;
+use crate::machine::budget::Source;
 use super::*;
 use crate::machine::board::Memory;
 
