@@ -23,7 +23,7 @@ const CONVERTER_VERSION: u32 = 1;
 
 /// Where the converted model lies, or will.
 pub fn output(manifest: &Manifest, recipe: &Recipe) -> PathBuf {
-    let Recipe { pre_tokenizer, quantization, q8_tensors, imatrix } = recipe;
+    let Recipe { pre_tokenizer, quantization, q8_tensors, imatrix, .. } = recipe;
     let settings = format!("{CONVERTER_VERSION} {pre_tokenizer} {quantization:?} {}", q8_tensors.join(" "));
     let sources = manifest.files.values().map(|pin| pin.sha256.as_bytes());
     let imatrix = imatrix.as_ref().map_or(&[][..], |file| &file.bytes);

@@ -97,6 +97,8 @@ pub struct Recipe {
     pub q8_tensors: Vec<String>,
     /// The importance matrix, which tells the quantiser which weights matter most.
     pub imatrix: Option<SideFile>,
+    /// A known result of this recipe, by which a copy of the model is recognised before it is pulled.
+    output: Option<PinnedFile>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -157,6 +159,14 @@ impl Manifest {
     /// The file to load as it is downloaded, for a model that needs no conversion.
     pub(super) fn gguf_file(&self) -> Option<&String> {
         self.files.keys().find(|file| file.ends_with(".gguf"))
+    }
+
+    /// The size and checksum of a language model's GGUF file, if the manifest gives them.
+    pub(super) fn pinned_weights(&self) -> Option<&PinnedFile> {
+        match self.recipe() {
+            Some(recipe) => recipe.output.as_ref(),
+            None => self.files.get(self.gguf_file()?),
+        }
     }
 
     fn check(&self) -> Result<()> {

@@ -24,7 +24,7 @@ use anyhow::{Context, Result, bail};
 
 pub use backend::{backend, last_llama_error};
 use hub::Hub;
-use manifest::LlmSettings;
+use manifest::{LlmSettings, PinnedFile};
 pub use manifest::{Manifest, manifests};
 
 /// The embedder used when none is named.
@@ -64,13 +64,16 @@ impl Llm {
             .find_map(|manifest| part(manifest.llm.as_ref()?).filter(|_| self.has_weights_of(manifest)))
     }
 
-    /// Sizes are compared first, so that a file of another model is never hashed.
+    /// Compares with the checksum in the manifest, and with the pulled file, since a conversion may give
+    /// other bytes on another processor. Sizes come first, so that another model's file is never hashed.
     fn has_weights_of(&self, manifest: &Manifest) -> bool {
         let size = |path: &Path| fs::metadata(path).ok().map(|file| file.len());
         let sha256 = |path: &Path| store::cached_sha256(path, &store::checksum_cache()).ok();
-        let pulled = manifest.weights();
-        size(&self.path) == size(&pulled)
-            && sha256(&self.path).is_some_and(|own| sha256(&pulled) == Some(own))
+        let (own, pulled) = (&self.path, &manifest.weights());
+        let is_pinned =
+            |pin: &PinnedFile| size(own) == Some(pin.size) && sha256(own).as_ref() == Some(&pin.sha256);
+        manifest.pinned_weights().is_some_and(is_pinned)
+            || size(own) == size(pulled) && sha256(own).is_some_and(|own| sha256(pulled) == Some(own))
     }
 }
 
@@ -247,6 +250,22 @@ mod tests {
         fs::rename(copy, &tuned).unwrap();
         File::options().write(true).open(&tuned).unwrap().write_all_at(b"tuned", size / 2).unwrap();
         assert_eq!(judge_of(&tuned), None);
+    }
+
+    #[test]
+    fn weights_are_recognised_by_the_pinned_checksum_alone_or_the_pulled_file_alone() {
+        let granite = llm(None, false).unwrap();
+        let pin = manifests()[0].pinned_weights().unwrap();
+        assert_eq!(pin.size, granite.path.metadata().unwrap().len());
+        let matches = |name: &str, sha256: &str| {
+            let text = include_str!("../../models/granite-4.0-350m.toml").replace(&pin.sha256, sha256);
+            let imatrix = || manifests()[0].recipe().unwrap().imatrix.clone().unwrap().bytes;
+            let manifest = Manifest::parse(&text, |_| Ok(imatrix())).unwrap();
+            granite.has_weights_of(&Manifest { name: name.into(), ..manifest })
+        };
+        assert!(matches("never-pulled", &granite.sha256().unwrap()));
+        assert!(matches(&granite.name, "other"));
+        assert!(!matches("never-pulled", "other"));
     }
 
     #[test]
