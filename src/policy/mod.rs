@@ -19,7 +19,7 @@ pub use self::pattern::Pattern;
 pub use self::phrases::Phrase;
 pub use self::scope::Scopes;
 pub use self::thresholds::{Threshold, Thresholds};
-pub use self::values::{Binding, Grounding, ValueLists, Values};
+pub use self::values::{Grounding, ValueLists, Values};
 
 use crate::catalog::Catalog;
 

@@ -71,8 +71,9 @@ impl Indexer {
         let toolset = toolset.map(String::from).or(self.policy.toolset.clone());
         let examples = self.policy.examples.current();
         let mut variants = lock(&toolbox.variants);
-        let serves =
-            |built: &&Arc<Toolbox>| built.origin.toolset == toolset && built.origin.examples.is_same(&examples);
+        let serves = |built: &&Arc<Toolbox>| {
+            built.origin.toolset == toolset && built.origin.examples.is_same(&examples)
+        };
         if let Some(found) = [toolbox].into_iter().chain(variants.get(&toolset)).find(serves) {
             return Ok(found.clone());
         }

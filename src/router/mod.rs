@@ -30,7 +30,7 @@ pub use self::menu::{Menu, Offer};
 pub use self::phrase::{PHRASE_STRATEGY, phrase_answer};
 pub use self::pipeline::Router;
 pub use self::planner::{Planner, TokenCounter};
-pub use self::rank::{Ranked, Ranking, rank};
+pub use self::rank::{Ranked, rank};
 pub use self::record::{Finish, Outcome, Prefix, Record, Remote, StepCall};
 pub use self::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
 pub use self::search::{Found, search};

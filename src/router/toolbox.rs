@@ -11,7 +11,7 @@ use anyhow::Result;
 use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::Message;
-use crate::policy::{ExampleSet, Policy, ExampleIndex, ValueLists, Values};
+use crate::policy::{ExampleIndex, ExampleSet, Policy, ValueLists, Values};
 use crate::retrieval::{Index, Persist};
 
 /// What a toolbox was made from.

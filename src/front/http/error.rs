@@ -16,7 +16,7 @@ pub struct ApiError {
     status: StatusCode,
     pub code: &'static str,
     message: String,
-    header: Option<(HeaderName, HeaderValue)>,
+    header: Option<Box<(HeaderName, HeaderValue)>>,
     /// The tokens of a prompt that does not fit, and of the context.
     tokens: Option<(usize, usize)>,
 }
@@ -32,7 +32,7 @@ impl ApiError {
     }
 
     pub fn with_header(self, name: HeaderName, value: HeaderValue) -> Self {
-        Self { header: Some((name, value)), ..self }
+        Self { header: Some((name, value).into()), ..self }
     }
 
     pub fn openai_body(&self) -> Value {
@@ -58,7 +58,7 @@ impl ApiError {
     pub fn response(self, path: &str) -> Response {
         let body = if path.starts_with("/api/") { self.ollama_body() } else { self.openai_body() };
         let mut response = (self.status, Json(body)).into_response();
-        response.headers_mut().extend(self.header);
+        response.headers_mut().extend(self.header.map(|header| *header));
         response
     }
 }

@@ -1,9 +1,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::machine::budget::Source;
 use super::*;
 use crate::machine::board::Memory;
+use crate::machine::budget::Source;
 
 const MB: u64 = 1_000_000;
 
