@@ -23,6 +23,7 @@ pub use self::values::{Grounding, ValueLists, Values};
 
 use crate::catalog::Catalog;
 
+#[derive(Default)]
 pub struct Policy {
     pub scopes: Scopes,
     /// The toolset of a request that selects none.

@@ -12,8 +12,6 @@ mod routing;
 mod search;
 mod serve;
 mod serve_client;
-mod serve_guards;
-mod serve_log;
 #[path = "../../src/machine/board/simulated.rs"]
 mod simulated;
 mod support;

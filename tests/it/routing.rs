@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::serve_client::path;
 use crate::support::{Home, ROBOT};
 
 /// Answers on the three small tools, with room for only one in a prompt.
@@ -144,8 +145,79 @@ fn tune_saves_rates_that_later_commands_accept() {
     let home = Home::new();
     home.write("shortlist/config.toml", "tools = \"../tools.json\"\n");
     let [rates] = home.run("tune --save --json", "").json(0);
-    assert_eq!(rates["passes"][0]["tokens"], 1);
-    assert!(rates["decode_tokens_per_s"].as_f64().unwrap() > 0.0);
+    let saved = std::fs::read_to_string(path(&home, "shortlist/config.toml")).unwrap();
+    let saved: Value = toml::from_str(&saved).unwrap();
+    for (rate, pass) in
+        [("decode_tokens_per_s", &rates["passes"][0]), ("prefill_tokens_per_s", &rates["passes"][4])]
+    {
+        let measured = 1000.0 * pass["tokens"].as_f64().unwrap() / pass["ms"].as_f64().unwrap();
+        assert!((saved[rate].as_f64().unwrap() - measured).abs() < 0.1, "{saved} from {rates}");
+    }
     let [answer] = home.run("ask --json", "Lock the front door.").json(0);
     assert_eq!(calls(&answer), json!([["lock_door", {}]]));
+}
+
+#[test]
+fn no_option_raises_a_confidence() {
+    let confidence = |flags: &str| {
+        let [answer] = Home::new()
+            .run(&format!("ask --tools {ROBOT} --json {flags}"), "Switch the work light on.")
+            .json(0);
+        answer["record"]["confidence"].as_f64().unwrap_or(0.0)
+    };
+    // Float noise between two runs is far below this.
+    let noise = 0.02;
+    for strategy in ["--strategy routed", "--strategy auto"] {
+        let plain = confidence(strategy);
+        assert!(plain > 0.0, "{strategy} made no call");
+        for option in ["--top-k 1", "--deny worklight_off", "--always emergency_stop"] {
+            let limited = confidence(&format!("{strategy} {option}"));
+            assert!(limited <= plain + noise, "{strategy} {option}: {limited} against {plain}");
+        }
+    }
+}
+
+#[test]
+fn an_always_offered_tool_is_not_called_on_small_talk_and_is_dropped_last() {
+    let ask = |flags, request| {
+        Home::new().run(&format!("ask --tools {ROBOT} --json --always emergency_stop {flags}"), request)
+    };
+    let [thanks] = ask("--strategy routed", "Thanks, that is all").json(0);
+    assert_eq!(calls(&thanks), json!([]));
+    let [tight] = ask("--strategy menu --ctx 512 --max-tokens 40", "Drive to the dock").json(0);
+    let record = &tight["record"];
+    assert!(record["warnings"][0].as_str().unwrap().contains("left out to fit the context"), "{record}");
+    assert!(record["menu"].as_array().unwrap().contains(&json!("emergency_stop")), "{record}");
+}
+
+#[test]
+fn each_step_is_written_from_the_users_own_words() {
+    let home = Home::new();
+    let text = json!({"properties": {"to": {"type": "string"}, "message": {"type": "string"}}, "required": ["to", "message"]});
+    let tools = json!([
+        {"name": "take_photo", "description": "Take a photo."},
+        {"name": "send_text", "description": "Send a text message to someone.", "inputSchema": text},
+    ]);
+    home.write("phone.json", tools.to_string());
+    let request = "Take a photo, then text Ann that the meeting is on Monday, not Tuesday";
+    let [answer] = home.run("ask --json --tools phone.json --tools tools.json --budget 90", request).json(0);
+    assert_eq!(answer["calls"][0]["name"], "take_photo");
+    assert!(answer["calls"][1]["arguments"]["message"].as_str().unwrap().contains("not Tuesday"), "{answer}");
+}
+
+#[test]
+fn a_model_without_a_judge_routes_and_takes_no_threshold() {
+    // One more byte at its end makes this another file, though it still gives itself the default's name.
+    let home = Home::new();
+    let mut weights = std::fs::read(home.run("models path", "").stdout.trim()).unwrap();
+    weights.push(0);
+    home.write("other.gguf", weights);
+    let flags = "--tools tools.json --model other.gguf --budget 80";
+    let [answer] = home.run(&format!("ask --json {flags}"), "What is the weather in Oslo?").json(0);
+    assert_eq!(calls(&answer), json!([["get_weather", {"city": "Oslo"}]]));
+    assert_eq!(answer["record"]["confidence"], Value::Null);
+    for command in ["ask hello", "serve --listen 127.0.0.1:0"] {
+        home.run(&format!("{command} {flags} --min-confidence 0.6"), "")
+            .assert_refused(1, "no threshold can be set");
+    }
 }

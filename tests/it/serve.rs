@@ -1,12 +1,8 @@
-//! How `serve` stays up: its queue, deadlines, idle work, reloading and shutdown.
-
-use std::io::Read;
-use std::net::TcpStream;
-use std::os::unix::net::UnixDatagram;
+//! What `serve` does with a real model: deadlines, warm-up and formats. The rest is tested offline.
 
 use serde_json::{Value, json};
 
-use crate::serve_client::{CHAT, Daemon, PATIENCE, Reply, command, eventually, path, said, with};
+use crate::serve_client::{CHAT, Daemon, eventually, said, with};
 use crate::support::Home;
 
 /// A request whose schema keeps the model writing for `items` numbers.
@@ -19,42 +15,6 @@ fn long_request(items: usize) -> Value {
     with(said("List numbers."), json!({"response_format": format, "max_tokens": 8000}))
 }
 
-/// Returns once the model is writing the reply.
-fn occupy(daemon: &Daemon, items: usize) -> TcpStream {
-    let request = with(long_request(items), json!({"stream": true}));
-    let stream = daemon.send(&format!("POST {CHAT}"), &[], &request.to_string());
-    stream.peek(&mut [0]).unwrap();
-    stream
-}
-
-fn called(reply: &Value) -> &Value {
-    &reply["choices"][0]["message"]["tool_calls"][0]["function"]
-}
-
-#[test]
-fn a_full_queue_answers_busy_while_health_search_and_phrases_go_past_it() {
-    let home = Home::new();
-    let phrase = "[[serve.phrases]]\nsay = 'time out'\ncall = 'set_timer'\narguments = { minutes = 2 }";
-    home.write("shortlist/config.toml", format!("tools = '../tools.json'\n[serve]\nqueue = 9\n{phrase}"));
-    let daemon = Daemon::start(&home, "--queue 2");
-    let running = occupy(&daemon, 2000);
-    let waiting = daemon.send(&format!("POST {CHAT}"), &[], &long_request(2000).to_string());
-    eventually(|| daemon.health()["queue"] == 2);
-
-    let busy = daemon.post(CHAT, said("Hello"));
-    assert!(busy.status == 429 && busy.head.contains("retry-after: 1"), "{busy:?}");
-    let found = daemon.post("/v1/search", json!({"query": "is it raining", "k": 2})).json();
-    assert_eq!((&found["tools"][0]["name"], &found["tools"][2]), (&json!("get_weather"), &Value::Null));
-    let fixed = daemon.post(CHAT, said("Time out!")).json();
-    assert_eq!(called(&fixed), &json!({"name": "set_timer", "arguments": r#"{"minutes":2}"#}));
-    assert_eq!(daemon.post(CHAT, with(said("Time out!"), json!({"tool_choice": "none"}))).status, 429);
-
-    drop((running, waiting));
-    eventually(|| daemon.health()["queue"] == 0);
-    assert_eq!(called(&daemon.post(CHAT, said("Lock the door.")).json())["name"], "lock_door");
-    assert!(daemon.metric(r#"tokens_total{kind="completion"}"#) < 50.0, "abandoned work was finished");
-}
-
 #[test]
 fn the_deadline_covers_decoding_and_indexing() {
     let daemon = Daemon::start(&Home::new(), "--timeout 0.2");
@@ -63,21 +23,6 @@ fn the_deadline_covers_decoding_and_indexing() {
     let tool = |n| json!({"name": format!("tool{n}"), "description": format!("{n} {}", "word ".repeat(200))});
     let tools: Value = (0..2000).map(tool).collect();
     daemon.post("/v1/search", json!({"query": "hi", "tools": tools})).assert_refused(504, "deadline");
-}
-
-#[test]
-fn a_list_of_tools_is_indexed_once_and_known_by_its_whole_content() {
-    let daemon = Daemon::start(&Home::new(), "");
-    let ask = |colour: &str| {
-        let parameters = json!({"properties": {"colour": {"enum": [colour]}}, "required": ["colour"]});
-        let fields =
-            json!({"tools": [{"name": "paint", "parameters": parameters}], "tool_choice": "required"});
-        let reply = daemon.post(CHAT, with(said("Paint it."), fields)).json();
-        assert_eq!(called(&reply)["arguments"], json!({"colour": colour}).to_string());
-        daemon.metric("request_tools_bytes")
-    };
-    let [first, again, changed] = ["red", "red", "tan"].map(ask);
-    assert!(first > 0.0 && again == first && changed > first);
 }
 
 #[test]
@@ -99,69 +44,6 @@ fn warm_up_caches_the_served_tools_and_those_of_recent_requests() {
 }
 
 #[test]
-fn the_catalog_reloads_whole_or_not_at_all() {
-    let home = Home::new();
-    home.write("more/a.json", r#"[{"name": "a"}]"#);
-    let daemon = Daemon::start(&home, "--tools tools.json --tools more");
-    home.write("more/b.json", r#"[{"name": "b"}]"#);
-    eventually(|| daemon.health()["tools"] == 5);
-
-    home.write("tools.json", r#"[{"name": "cut"#);
-    home.write("more/c.json", r#"[{"name": "c"}]"#);
-    assert!(daemon.says("not reloaded").contains("tools.json"));
-    eventually(|| daemon.metric("catalog_stale") == 1.0);
-    assert_eq!(daemon.health()["tools"], 5);
-
-    home.write("new.json", r#"[{"name": "only"}]"#);
-    std::fs::rename(path(&home, "new.json"), path(&home, "tools.json")).unwrap();
-    eventually(|| daemon.health()["tools"] == 4);
-}
-
-#[test]
-fn sighup_reloads_what_no_watch_can_see() {
-    let home = Home::new();
-    home.write("elsewhere/a.json", r#"[{"name": "a"}]"#);
-    std::fs::hard_link(path(&home, "elsewhere/a.json"), path(&home, "linked.json")).unwrap();
-    let daemon = Daemon::start(&home, "--tools linked.json");
-    home.write("elsewhere/a.json", r#"[{"name": "a"}, {"name": "b"}]"#);
-    daemon.signal(libc::SIGHUP);
-    eventually(|| daemon.health()["tools"] == 2);
-}
-
-#[test]
-fn systemd_hears_of_readiness_and_sigterm_lets_a_reply_finish() {
-    let home = Home::new();
-    let systemd = UnixDatagram::bind(path(&home, "notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    // systemd sets WATCHDOG_PID to the daemon's own id, which only a shell that becomes it can know.
-    let serve = command(&home, "");
-    let mut shell = std::process::Command::new("sh");
-    shell.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" serve"#]).arg(serve.get_program());
-    for (name, value) in serve.get_envs() {
-        match value {
-            Some(value) => shell.env(name, value),
-            None => shell.env_remove(name),
-        };
-    }
-    let daemon =
-        Daemon::spawn(shell.env("NOTIFY_SOCKET", path(&home, "notify")).env("WATCHDOG_USEC", "3000000"));
-    let heard = || {
-        let mut message = [0; 64];
-        let length = systemd.recv(&mut message).unwrap();
-        String::from_utf8_lossy(&message[..length]).trim().to_owned()
-    };
-    assert_eq!([heard(), heard(), heard()], ["READY=1", "WATCHDOG=1", "WATCHDOG=1"]);
-
-    let mut idle = TcpStream::connect(&daemon.address).unwrap();
-    let running = occupy(&daemon, 8);
-    daemon.signal(libc::SIGTERM);
-    assert!(Reply::read(running).body.ends_with("data: [DONE]\n\n"));
-    assert_eq!(idle.read(&mut [0]).unwrap_or(0), 0);
-    assert!(daemon.exits_cleanly());
-    assert_eq!(home.run("log", "").json::<1>(0)[0]["record"]["finish"], "stop");
-}
-
-#[test]
 fn a_declined_tool_still_gives_the_response_format() {
     let daemon = Daemon::start(&Home::new(), "");
     let tools = json!([{"name": "lock_door", "description": "Lock the front door."}]);
@@ -171,4 +53,34 @@ fn a_declined_tool_still_gives_the_response_format() {
     let fields = json!({"tools": tools, "response_format": format, "shortlist": routing});
     let reply = daemon.post("/v1/chat/completions", with(said("How are you?"), fields)).json();
     assert_eq!(reply["choices"][0]["message"]["content"], "{\"mood\": \"fine\"}");
+}
+
+#[test]
+fn a_denied_or_withheld_call_still_gives_the_response_format() {
+    let daemon = Daemon::start(&Home::new(), "--deny unlock_door");
+    let door = |verb: &str| json!({"name": format!("{verb}_door"), "description": format!("{verb} the front door.")});
+    let schema = json!({"properties": {"mood": {"const": "fine"}}, "required": ["mood"], "type": "object"});
+    let format = json!({"type": "json_schema", "json_schema": {"name": "mood", "schema": schema}});
+    for (request, threshold, cause) in
+        [("Unlock the front door", 0, "out of scope"), ("Lock the front door", 1, "threshold")]
+    {
+        let tools = [door("unlock"), door("lock")];
+        let fields =
+            json!({"tools": tools, "response_format": format, "shortlist": {"min_confidence": threshold}});
+        let reply = daemon.post(CHAT, with(said(request), fields)).json();
+        assert_eq!(
+            reply["choices"][0]["message"],
+            json!({"role": "assistant", "content": "{\"mood\": \"fine\"}"})
+        );
+        assert!(reply["shortlist"]["warnings"][0].as_str().unwrap().contains(cause), "{reply}");
+    }
+}
+
+#[test]
+fn warm_up_holds_beside_an_always_offered_tool() {
+    let daemon =
+        Daemon::start(&Home::new(), "--tools tools.json --budget 110 --always get_weather --warm-up");
+    eventually(|| daemon.health()["warm"] == true);
+    let record = &daemon.post(CHAT, said("Lock the front door.")).json()["shortlist"];
+    assert_eq!((&record["prefix"], &record["menu"]), (&json!("warm"), &json!(["lock_door"])));
 }

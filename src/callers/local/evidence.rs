@@ -4,16 +4,20 @@ use std::env;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::Local;
 use super::session::Session;
-use crate::app::Config;
 use crate::base::cancel::Cancel;
+use crate::catalog::Catalog;
 use crate::chat::{Conversation, parse_messages};
-use crate::retrieval::{Persist, RankOptions};
-use crate::router::{Control, Options, Task, rank};
+use crate::llm::{Device, EngineSettings, KvType};
+use crate::models;
+use crate::policy::Policy;
+use crate::retrieval::{Embedder, Persist, RankOptions};
+use crate::router::{Control, Indexer, Options, Planner, Task, rank};
 
 const CANDIDATES: usize = 4;
 
@@ -21,14 +25,23 @@ const CANDIDATES: usize = 4;
 #[ignore = "run by scripts/fit_judge.py"]
 fn write_evidence() -> anyhow::Result<()> {
     let suite = PathBuf::from(env::var("JUDGE_SUITE")?);
-    let mut config = Config::default();
-    config.tools = vec![suite.join("tools.json")];
-    config.model = env::var("JUDGE_MODEL").into_iter().collect();
-    config.threads = env::var("JUDGE_THREADS").ok().and_then(|n| n.parse().ok());
-    config.prefix_cache = Some(bytesize::ByteSize::gib(2));
-    let toolbox = &config.indexer()?.toolbox(config.catalog()?, Persist::MemoryOnly, &Cancel::default())?;
-    let ((llm, plan), planner) = (config.planned_llm()?, &config.planner(None)?);
-    let (mut local, catalog) = (Local::load(&llm, &plan.engine_settings())?, toolbox.catalog());
+    let catalog = &Arc::new(Catalog::load(&[suite.join("tools.json")])?);
+    let indexer = Indexer::new(Embedder::load(&models::embedder(None)?)?, Policy::default());
+    let toolbox = &indexer.toolbox(catalog.clone(), Persist::MemoryOnly, &Cancel::default())?;
+    let llm = models::llm(Some(&env::var("JUDGE_MODEL")?), false)?;
+    let settings = EngineSettings {
+        device: Device::Cpu,
+        threads: std::thread::available_parallelism()?.get(),
+        context_tokens: 8192,
+        full_context_tokens: 8192,
+        kv_type: KvType::F16,
+        prefix_cache_bytes: 2 << 30,
+        full_prefix_cache_bytes: 0,
+        prefix_disk_bytes: 0,
+        prefix_folder: PathBuf::new(),
+    };
+    let mut local = Local::load(&llm, &settings)?;
+    let planner = &Planner::new(local.engine.prompter().clone(), llm.budget);
     let mut out = File::create(env::var("JUDGE_EVIDENCE")?)?;
     for line in fs::read_to_string(suite.join("cases.jsonl"))?.lines() {
         let case: Value = serde_json::from_str(line)?;

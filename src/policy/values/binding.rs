@@ -322,9 +322,16 @@ impl Binding<'_> {
         }
     }
 
-    /// Lets [`Self::resolve`] accept listed values that the conversation does not speak of.
-    pub fn allow_every_listed_value(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.allowed.clone_from(&slot.items));
+    /// Lets [`Self::resolve`] accept the listed values in `arguments`, even if the conversation lacks them.
+    pub fn allow_listed_values(&mut self, arguments: &Value) {
+        for slot in &mut self.slots {
+            let given = &arguments[slot.parameter];
+            let given = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
+            let names: Vec<_> = given.iter().filter_map(Value::as_str).map(phrase).collect();
+            slot.allowed.extend(
+                slot.items.iter().filter(|item| item.phrases.iter().any(|name| names.contains(name))),
+            );
+        }
     }
 
     /// Puts each value in place of its alias, and adds what goes with it. The error is a question for the user.

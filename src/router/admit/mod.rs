@@ -164,7 +164,7 @@ impl Rules<'_> {
         if let Some(mut binding) = grounding.bind(tool).filter(|_| arguments.is_object()) {
             // A larger model may rightly infer a listed value that nobody named.
             if call.probabilities.is_none() {
-                binding.allow_every_listed_value();
+                binding.allow_listed_values(&arguments);
             }
             binding.resolve(&mut arguments)?;
         }

@@ -3,11 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::serve_client::{CHAT, Daemon, Reply, said, with};
-use crate::support::Home;
 
 #[test]
 fn unsafe_or_mistaken_settings_are_refused_before_anything_listens() {
-    let home = Home::new();
+    let home = super::home();
     home.write("empty", "\n");
     home.write("typo.toml", "[serve]\nlisen = 1");
     home.write("phrase.toml", "[[serve.phrases]]\nsay = 'wait'\ncall = 'set_timer'");
@@ -27,7 +26,7 @@ fn unsafe_or_mistaken_settings_are_refused_before_anything_listens() {
 #[test]
 fn the_key_host_and_origin_are_checked() {
     const KEY: &str = "Authorization: Bearer sesame";
-    let home = Home::new();
+    let home = super::home();
     home.write("key", "\u{feff}sesame\r\n");
     let daemon =
         Daemon::start(&home, "--api-key-file key --allow-host Robot.test --allow-origin http://ui.test");
@@ -55,7 +54,7 @@ fn the_key_host_and_origin_are_checked() {
 
 #[test]
 fn bad_and_oversized_requests_are_told_why() {
-    let daemon = Daemon::start(&Home::new(), "");
+    let daemon = Daemon::start(&super::home(), "");
     let slow = daemon.send(&format!("POST {CHAT}"), &["Content-Length: 100"], "{");
     let many: Value = (0..2049).map(|n| json!({"name": format!("tool{n}")})).collect();
     for (fields, cause) in [

@@ -5,13 +5,12 @@ use std::fs;
 use serde_json::json;
 
 use crate::serve_client::{CHAT, Daemon, eventually, path, said, with};
-use crate::support::Home;
 
 const LOG: &str = "shortlist/log.sqlite";
 
 #[test]
 fn idle_comparisons_are_logged_without_text_and_survive_a_kill() {
-    let home = Home::new();
+    let home = super::home();
     let daemon = Daemon::start(&home, "--tools tools.json --strategy routed --compare-rate 1");
     let reply = daemon.post(CHAT, said("What is the weather in Zanzibar?")).json();
     eventually(|| home.run("log", "").stdout.contains("baseline"));
@@ -31,7 +30,7 @@ fn idle_comparisons_are_logged_without_text_and_survive_a_kill() {
 
 #[test]
 fn logged_text_is_exported_as_csv_and_as_a_suite() {
-    let home = Home::new();
+    let home = super::home();
     let daemon = Daemon::start(&home, "--tools tools.json --log-text");
     let request = "=1+1, \"quoted\"\nSet a timer for 5 minutes.";
     let fields = json!({"tools": [{"name": "beep"}], "tool_choice": {"function": {"name": "set_timer"}}});
@@ -55,7 +54,7 @@ fn logged_text_is_exported_as_csv_and_as_a_suite() {
 
 #[test]
 fn a_log_that_cannot_be_written_stops_no_answer_and_resumes() {
-    let home = Home::new();
+    let home = super::home();
     fs::create_dir_all(path(&home, LOG)).unwrap();
     let daemon = Daemon::start(&home, "");
     let ask = || daemon.post(CHAT, with(said("Hello"), json!({"max_tokens": 1}))).json();
