@@ -89,7 +89,7 @@ impl fmt::Display for Problem {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Search {
     /// Only reads files.
-    Files,
+    FilesOnly,
     /// Also starts `tegrastats` or loads NVML.
     Full,
 }

@@ -1,7 +1,9 @@
-use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
 use std::process::Command;
+use std::{fs, io};
 
+use super::interface::Rail;
 use super::*;
 use crate::machine::board::simulated::Tree;
 use crate::machine::measure::Scope;
