@@ -109,13 +109,14 @@ fn systemd_hears_of_readiness_and_sigterm_lets_a_reply_finish() {
     // systemd sets WATCHDOG_PID to the daemon's own id, which only a shell that becomes it can know.
     let serve = command(&home, "");
     let mut shell = std::process::Command::new("sh");
-    shell.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" serve"#]).arg(serve.get_program());
+    shell.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" serve --script script.json"#]).arg(serve.get_program());
     for (name, value) in serve.get_envs() {
         match value {
             Some(value) => shell.env(name, value),
             None => shell.env_remove(name),
         };
     }
+    shell.current_dir(path(&home, ""));
     let daemon =
         Daemon::spawn(shell.env("NOTIFY_SOCKET", path(&home, "notify")).env("WATCHDOG_USEC", "3000000"));
     let heard = || {
