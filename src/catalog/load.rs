@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::limits::MAX_TOOLS;
 use super::parse::{self, Contents};
-use super::{MAX_TOOLS, Tool};
-use crate::text::read_text;
+use super::tool::Tool;
+use crate::base::text::read_text;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_FOLDER_DEPTH: usize = 8;
@@ -124,7 +125,7 @@ fn read(path: &Path) -> Result<Contents> {
     contents.with_context(|| path.display().to_string())
 }
 
-/// Where files give one name to different tools without a server, each file stands for a server.
+/// If two files define different tools under one name and no server, each tool gets its file as its server.
 fn name_servers(sources: &mut [Source]) {
     let mut first = HashMap::new();
     let mut contested = HashSet::new();

@@ -8,24 +8,26 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use half::f16;
+use tracing::info;
 
 use super::architecture::{Config, Planned};
 use super::gguf::{self, Field, Shape};
 use super::manifest::{CONFIG, Manifest, Quantization, Recipe, WEIGHTS};
 use super::safetensors::Safetensors;
 use super::{quantize, store, vocabulary};
-use crate::digest::Digest;
-use crate::paths;
+use crate::base::digest::Digest;
+use crate::base::paths;
 
 /// Raise it when a change here alters the output, so that existing files are built again.
 const CONVERTER_VERSION: u32 = 1;
 
 /// Where the converted model lies, or will.
 pub fn output(manifest: &Manifest, recipe: &Recipe) -> PathBuf {
-    let Recipe { pre_tokenizer, quantization, q8_tensors, importance, .. } = recipe;
+    let Recipe { pre_tokenizer, quantization, q8_tensors, imatrix, .. } = recipe;
     let settings = format!("{CONVERTER_VERSION} {pre_tokenizer} {quantization:?} {}", q8_tensors.join(" "));
     let sources = manifest.files.values().map(|pin| pin.sha256.as_bytes());
-    let digest = Digest::of(sources.chain([settings.as_bytes(), importance.as_deref().unwrap_or_default()]));
+    let imatrix = imatrix.as_ref().map_or(&[][..], |file| &file.bytes);
+    let digest = Digest::of(sources.chain([settings.as_bytes(), imatrix]));
     let file = format!("{}-{quantization:?}-{}.gguf", manifest.name, &digest.to_string()[..8]);
     paths::cache_dir().join("models").join(file)
 }
@@ -44,7 +46,7 @@ pub fn run(manifest: &Manifest, recipe: &Recipe, source: &Path) -> Result<()> {
     // The F16 file is at most as large as the checkpoint, and the quantised one at most 60% of that.
     store::require_space(folder, manifest.files[WEIGHTS].size / 10 * 16)?;
     fs::create_dir(&scratch).with_context(|| format!("cannot write to {}", folder.display()))?;
-    eprintln!("Converting {} to {:?}; this is done once", manifest.name, recipe.quantization);
+    info!("Converting {} to {:?}; this is done once", manifest.name, recipe.quantization);
     let built = build(manifest, recipe, source, &scratch).and_then(|file| store::publish(&file, &output));
     let _ = fs::remove_dir_all(&scratch);
     built

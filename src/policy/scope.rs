@@ -1,12 +1,13 @@
 //! Which tools are always offered, never offered, or offered only to a toolset. A denial outranks the rest.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::pattern::Pattern;
+use crate::base::text::head;
 use crate::catalog::{Catalog, Tool};
-use crate::text::head;
 
 #[derive(Debug, thiserror::Error)]
 #[error("there is no toolset {name:?}; {known}")]
@@ -73,6 +74,13 @@ impl Scopes {
             && (toolsets.peek().is_none() || toolsets.any(|(name, _)| Some(name) == toolset))
     }
 
+    /// The tools of `catalog` that are offered under `toolset`.
+    pub fn apply(&self, catalog: &Arc<Catalog>, toolset: Option<&str>) -> anyhow::Result<Arc<Catalog>> {
+        let offered: Vec<_> =
+            catalog.tools().iter().filter(|tool| self.offers(tool, toolset)).cloned().collect();
+        Ok(if offered.len() == catalog.len() { catalog.clone() } else { Catalog::new(offered)?.into() })
+    }
+
     pub fn is_always(&self, tool: &Tool) -> bool {
         self.always.iter().any(|pattern| pattern.matches(tool))
     }
@@ -80,7 +88,7 @@ impl Scopes {
     /// A mistyped denial denies nothing, so each pattern that names no tool is reported.
     pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
         let patterns = self.always.iter().chain(&self.deny).chain(self.members().map(|(_, pattern)| pattern));
-        let idle = patterns.filter(|pattern| !catalog.tools().iter().any(|tool| pattern.matches(tool)));
-        idle.map(|pattern| format!("the scope {pattern} matches no tool of the catalog")).collect()
+        let unused = patterns.filter(|pattern| !catalog.tools().iter().any(|tool| pattern.matches(tool)));
+        unused.map(|pattern| format!("the scope {pattern} matches no tool of the catalog")).collect()
     }
 }

@@ -2,22 +2,24 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tracing::warn;
 
-use crate::text::read_text;
+use crate::base::sync::lock;
+use crate::base::text::read_text;
 
-/// The version of every format in this module's care.
+/// The format version of the files of examples, corrections and values.
 pub const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A file's inode, size and time of change. Absent if the file is.
 type Stamp = Option<(u64, u64, i64, i64)>;
 
-/// What one file holds. Asking costs one `stat`, and so needs no thread and misses no change.
+/// The parsed contents of a file. Each access checks the file with one `stat`, so no thread has to watch it.
 pub struct Watched<T> {
     path: PathBuf,
     read: fn(&Path) -> Result<T>,
@@ -32,13 +34,13 @@ impl<T> Watched<T> {
 
     /// The same `Arc` until the file changes. A change that cannot be read is reported once, and ignored.
     pub fn current(&self) -> Arc<T> {
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = lock(&self.last);
         let now = stamp(&self.path);
         if last.0 != now {
             last.0 = now;
             match (self.read)(&self.path) {
                 Ok(contents) => last.1 = Arc::new(contents),
-                Err(error) => eprintln!("warning: {error:#}; its earlier contents stay in use"),
+                Err(error) => warn!("{error:#}; its earlier contents stay in use"),
             }
         }
         last.1.clone()

@@ -5,14 +5,14 @@ mod bench;
 mod catalog;
 mod doctor;
 mod energy;
+mod layers;
 mod models;
+mod offline;
 mod routing;
 mod search;
 mod serve;
 mod serve_client;
-mod serve_guards;
-mod serve_log;
-#[path = "../../src/board/simulated.rs"]
+#[path = "../../src/machine/board/simulated.rs"]
 mod simulated;
 mod support;
 mod tuning;

@@ -1,0 +1,279 @@
+//! One llama.cpp context, and which tokens it holds.
+//!
+//! After any error, the tokens that it reports are still exactly those in llama.cpp's memory.
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context as _, anyhow};
+use llama_cpp_2::context::LlamaContext;
+use llama_cpp_2::context::params::{KvCacheType, LlamaContextParams};
+use llama_cpp_2::context::session::LlamaStateSeqFlags;
+use llama_cpp_2::llama_batch::LlamaBatch;
+use llama_cpp_2::model::LlamaModel;
+use llama_cpp_2::token::LlamaToken;
+use llama_cpp_sys_2 as sys;
+
+use super::device::Device;
+use super::hooks::Hooks;
+use super::logits::Logits;
+use super::model::Model;
+use super::projection::Projection;
+use super::settings::{EngineSettings, KvType};
+use crate::llm::error::Error;
+use crate::llm::run::Run;
+use crate::llm::token::{Token, common_prefix};
+use crate::models;
+
+/// Tokens in one pass. Larger batches are no faster on a CPU, and need more working memory.
+pub const BATCH_TOKENS: usize = 256;
+/// Positions whose logits one pass can return.
+pub const MAX_OUTPUTS: usize = 24;
+/// The sequence that is evaluated, and the one through which parts of it are saved and restored.
+const MAIN: i32 = 0;
+const SCRATCH: i32 = 1;
+
+/// A token that is evaluated ahead of being chosen.
+#[derive(Clone, Copy, Debug)]
+pub struct Guess {
+    pub token: Token,
+    /// The choice after this token is open, so its logits are needed.
+    pub open: bool,
+}
+
+pub struct Context {
+    // Declared first so that it is dropped before the model and the hooks that it points to.
+    llama: LlamaContext<'static>,
+    model: Arc<Model>,
+    hooks: Arc<Hooks>,
+    /// If present, passes stop before the logits, which this then computes as they are needed.
+    projection: Option<Projection>,
+    batch: LlamaBatch<'static>,
+    tokens: Vec<Token>,
+    /// Positions whose logits the last pass gave, each with its index in that batch.
+    outputs: Vec<(usize, i32)>,
+}
+
+impl Context {
+    pub fn new(model: &Arc<Model>, settings: &EngineSettings, capacity: usize) -> anyhow::Result<Self> {
+        let rewindable = model.is_rewindable;
+        let kv_type = match settings.kv_type {
+            KvType::F16 => KvCacheType::F16,
+            KvType::Q8 => KvCacheType::Q8_0,
+        };
+        let on_gpu = settings.device != Device::Cpu;
+        let mut params = LlamaContextParams::default()
+            .with_n_ctx(NonZeroU32::new(capacity as u32))
+            .with_n_batch(BATCH_TOKENS as u32)
+            .with_n_ubatch(BATCH_TOKENS as u32)
+            .with_n_seq_max(if rewindable { 2 } else { 1 })
+            .with_kv_unified(true)
+            .with_n_threads(settings.threads as i32)
+            .with_n_threads_batch(settings.threads as i32)
+            .with_type_k(kv_type)
+            .with_type_v(kv_type)
+            .with_offload_kqv(on_gpu)
+            .with_op_offload(on_gpu)
+            .with_flash_attention_policy(if settings.kv_type.uses_flash_attention(&settings.device) {
+                sys::LLAMA_FLASH_ATTN_TYPE_AUTO
+            } else {
+                sys::LLAMA_FLASH_ATTN_TYPE_DISABLED
+            });
+        let raw = raw_params(&mut params);
+        raw.n_outputs_max = MAX_OUTPUTS as u32;
+        let hooks = Hooks::install(raw);
+
+        // SAFETY: `model` keeps the model alive and in place until after `llama` is dropped.
+        let borrowed: &'static LlamaModel = unsafe { &*Arc::as_ptr(&model.llama) };
+        let llama = borrowed.new_context(models::backend(), params).map_err(|error| {
+            let cause = models::last_llama_error().unwrap_or_else(|| error.to_string());
+            anyhow!("cannot make a context of {capacity} tokens: {cause}")
+        })?;
+        let batch = LlamaBatch::new(BATCH_TOKENS, 1);
+        let mut context = Self {
+            llama,
+            model: model.clone(),
+            hooks,
+            projection: None,
+            batch,
+            tokens: Vec::new(),
+            outputs: Vec::new(),
+        };
+        // On a GPU, llama.cpp's own projection costs little.
+        if !on_gpu {
+            context.projection = *model.projection.get_or_init(|| context.find_projection(settings.threads));
+            context.cut_memory(0);
+        }
+        Ok(context)
+    }
+
+    /// Runs one whole pass to find the projection's weights, and checks them against its logits.
+    fn find_projection(&mut self, threads: usize) -> Option<Projection> {
+        self.evaluate(&[0], &[], &mut Run::default()).ok()?;
+        let (matrix, embeddings) = self.hooks.weights();
+        Projection::checked(
+            matrix?,
+            embeddings,
+            threads,
+            &self.state_after(&[0]),
+            self.logits_after(&[0])?.all(),
+        )
+    }
+
+    #[cfg(test)]
+    pub fn take_projection(&mut self) -> Option<Projection> {
+        self.projection.take()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.llama.n_ctx() as usize
+    }
+
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    /// Keeps as much of `prefix` as is held and can be kept, drops the rest, and returns the length kept.
+    pub fn keep(&mut self, prefix: &[Token]) -> usize {
+        self.truncate(common_prefix(&self.tokens, prefix));
+        self.tokens.len()
+    }
+
+    fn truncate(&mut self, length: usize) {
+        self.outputs.clear();
+        if length < self.tokens.len() {
+            self.cut_memory(length);
+        }
+    }
+
+    fn cut_memory(&mut self, length: usize) {
+        if self.model.is_rewindable && self.llama.kv_cache_seq_rm(MAIN, Some(length as u32), None).is_ok() {
+            self.tokens.truncate(length);
+        } else {
+            self.llama.clear_kv_cache();
+            self.tokens.clear();
+        }
+    }
+
+    /// The logits after `sequence`, if the last pass gave them.
+    pub fn logits_after(&self, sequence: &[Token]) -> Option<Logits<'_>> {
+        let &(_, row) = self.outputs.iter().find(|(position, _)| position + 1 == sequence.len())?;
+        self.tokens.starts_with(sequence).then(|| match &self.projection {
+            Some(projection) => {
+                Logits::on_demand(projection, self.state_after(sequence), &self.tokens[..sequence.len()])
+            }
+            None => Logits::given(self.llama.get_logits_ith(row)),
+        })
+    }
+
+    /// The last layer's output after `sequence`, if the last pass gave its logits. Empty if the
+    /// model's graph does not expose it.
+    pub fn state_after(&self, sequence: &[Token]) -> Vec<f32> {
+        let output = self.outputs.iter().position(|(position, _)| position + 1 == sequence.len());
+        output.map(|output| self.hooks.state(output, self.outputs.len())).unwrap_or_default()
+    }
+
+    /// Evaluates what is missing of `sequence`, and no logits.
+    pub fn extend(&mut self, sequence: &[Token], run: &mut Run) -> Result<(), Error> {
+        let kept = self.keep(sequence);
+        let missing: Vec<_> = sequence[kept..].iter().map(|&token| Guess { token, open: false }).collect();
+        missing.chunks(BATCH_TOKENS).try_for_each(|chunk| self.pass(chunk, run))
+    }
+
+    /// Evaluates what is missing of `sequence` together with `guesses`, for the logits after each.
+    pub fn evaluate(&mut self, sequence: &[Token], guesses: &[Guess], run: &mut Run) -> Result<(), Error> {
+        let (&last, before) = sequence.split_last().context("the prompt is empty")?;
+        let kept = self.keep(before);
+        // The last batch holds every position whose logits are wanted.
+        let start = kept.max((sequence.len() + guesses.len()).saturating_sub(BATCH_TOKENS));
+        self.extend(&before[..start], run)?;
+        let mut batch: Vec<_> = before[start..].iter().map(|&token| Guess { token, open: false }).collect();
+        batch.push(Guess { token: last, open: true });
+        batch.extend(guesses);
+        self.pass(&batch, run)
+    }
+
+    fn pass(&mut self, tokens: &[Guess], run: &mut Run) -> Result<(), Error> {
+        if run.cancel.is_cancelled() {
+            return Err(Error::Cancelled);
+        }
+        self.hooks.begin_pass(&run.cancel, self.projection.is_some());
+        self.batch.clear();
+        self.outputs.clear();
+        let start = self.tokens.len();
+        for (position, guess) in (start..).zip(tokens) {
+            let token = LlamaToken(guess.token as i32);
+            self.batch.add(token, position as i32, &[MAIN], guess.open).map_err(anyhow::Error::from)?;
+        }
+        let decoded = self.llama.decode(&mut self.batch);
+        // On a GPU, `decode` returns before the work is done, and the callers stop clocks.
+        self.llama.synchronize();
+        if let Err(error) = decoded {
+            self.cut_memory(start);
+            let cancelled = run.cancel.is_cancelled();
+            return Err(if cancelled {
+                Error::Cancelled
+            } else {
+                anyhow!("llama.cpp failed: {error}").into()
+            });
+        }
+        self.tokens.extend(tokens.iter().map(|guess| guess.token));
+        self.outputs.extend((0..tokens.len()).filter(|&n| tokens[n].open).map(|n| (start + n, n as i32)));
+        run.usage.passes += 1;
+        run.usage.evaluated_tokens += tokens.len();
+        Ok(())
+    }
+
+    /// The state of the tokens at `span`. Without rewinding, `span` must be all that is held.
+    pub fn save(&mut self, span: Range<usize>) -> Option<Vec<u8>> {
+        let flags = LlamaStateSeqFlags::empty();
+        let sequence = if self.model.is_rewindable { SCRATCH } else { MAIN };
+        if self.model.is_rewindable {
+            self.llama.kv_cache_seq_cp(MAIN, SCRATCH, Some(span.start as u32), Some(span.end as u32)).ok()?;
+        }
+        let mut state = vec![0; self.llama.state_seq_get_size_ext(sequence, flags)];
+        // SAFETY: `state` has the size that llama.cpp has just asked for.
+        let written = unsafe { self.llama.state_seq_get_data_ext(state.as_mut_ptr(), sequence, flags) };
+        self.clear_scratch();
+        (written == state.len()).then_some(state)
+    }
+
+    /// Makes the context hold `sequence`, from the saved state of its tokens from `start` on. The
+    /// tokens before `start` must be held. Returns whether llama.cpp took the state.
+    pub fn restore(&mut self, sequence: &[Token], start: usize, state: &[u8]) -> bool {
+        if self.keep(&sequence[..start]) != start {
+            return false;
+        }
+        let target = if self.model.is_rewindable { SCRATCH } else { MAIN };
+        // SAFETY: states come from `save` under the same model and settings, and from disk only with
+        // a matching checksum. llama.cpp reads no further than the slice's length.
+        let mut restored =
+            unsafe { self.llama.state_seq_set_data_ext(state, target, LlamaStateSeqFlags::empty()) };
+        if self.model.is_rewindable {
+            restored = restored && self.llama.kv_cache_seq_cp(SCRATCH, MAIN, None, None).is_ok();
+            self.clear_scratch();
+        }
+        if restored {
+            self.tokens.extend(&sequence[start..]);
+        } else {
+            self.cut_memory(0);
+        }
+        restored
+    }
+
+    fn clear_scratch(&mut self) {
+        if self.model.is_rewindable {
+            // Removing a whole sequence cannot fail.
+            _ = self.llama.kv_cache_seq_rm(SCRATCH, None, None);
+        }
+    }
+}
+
+/// The wrapper has no setters for the callbacks or the number of outputs.
+fn raw_params(params: &mut LlamaContextParams) -> &mut sys::llama_context_params {
+    const { assert!(size_of::<LlamaContextParams>() == size_of::<sys::llama_context_params>()) };
+    // SAFETY: in the pinned version of the crate the wrapper's only field is the C struct, and as
+    // their sizes are equal it lies at offset 0.
+    unsafe { &mut *std::ptr::from_mut(params).cast() }
+}
