@@ -3,6 +3,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
+use super::rank::Ranking;
 use super::*;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, Role};

@@ -226,7 +226,7 @@ impl Sampler {
                 self.search(if now > self.fully_searched + FULL_SEARCH_SECONDS {
                     Search::Full
                 } else {
-                    Search::Files
+                    Search::FilesOnly
                 });
             }
         }

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-pub use self::binding::{Binding, Grounding};
+pub use self::binding::Grounding;
 use self::list::{Item, List, is_text};
 use self::mention::Utterance;
 use super::pattern::Pattern;
