@@ -126,7 +126,7 @@ fn known_templates_render_as_in_python() {
 
 #[test]
 fn known_templates_offer_the_tools_with_no_thought_left_open_or_fail_cleanly() {
-    let model = device::load_vocabulary(&fixture("weights/llama.gguf")).unwrap();
+    let model = crate::llm::llama::model::load_vocabulary(&fixture("weights/llama.gguf")).unwrap();
     let (messages, tools) = parsed(&CASES[1]);
     for name in EXPECTED["templates"].as_object().unwrap().keys() {
         let prompter = Prompter::new(model.clone(), &template_source(name));
@@ -152,6 +152,6 @@ fn thinking_is_off() {
     for (name, opening) in [("qwen3", "<think>"), ("ministral", "[THINK]"), ("gemma-4", "<|channel>")] {
         let vocab = &Family::named(name).prompter.vocab;
         let [token] = vocab.tokenize(opening)[..] else { panic!("{opening} is not one token") };
-        assert!(!super::super::decode::text_tokens(vocab).is_allowed(token), "{name}");
+        assert!(!crate::llm::decode::decoder::text_tokens(vocab).is_allowed(token), "{name}");
     }
 }
