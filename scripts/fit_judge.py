@@ -25,7 +25,7 @@ PROBE_PENALTY = 500.0
 CALIBRATION_PENALTY = 0.01
 # Cases are held out in runs, because a tool's requests lie together in the suite.
 FOLDS, RUN = 5, 12
-# The vote, as in src/router/auto.rs and judge.rs.
+# The vote, as in src/callers/local/vote.rs and judge.rs.
 FIT_WEIGHT, LIKELIHOOD_WEIGHT, CLOSE, MAX_LEAD = 0.1, 0.03, 0.1, 0.3
 
 

@@ -112,7 +112,7 @@ pub struct Config {
     #[serde(skip)]
     pub config: Option<PathBuf>,
     /// For tests: follow this script in place of a model, and load no weights
-    #[arg(long, global = true, hide = true, value_name = "FILE")]
+    #[arg(long, global = true, hide = true, value_name = "FILE", env = "SHORTLIST_SCRIPT")]
     #[serde(skip)]
     pub script: Option<PathBuf>,
     #[command(flatten)]

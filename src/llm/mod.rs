@@ -28,4 +28,4 @@ pub use llama::settings::{EngineSettings, KvType};
 pub use llama::speed::BATCHES;
 pub use prompt::prompter::{Prompt, Prompter};
 pub use prompt::tool::ToolDefinition;
-pub use run::{Run, Usage};
+pub use run::Run;

@@ -141,6 +141,18 @@ fn the_vote_settles_what_retrieval_cannot() {
 }
 
 #[test]
+fn most_requests_to_the_robot_get_the_right_call() {
+    let home = Home::new();
+    let ran = home.run("bench --sizes all --strategies auto --limit 40 --warm 0 --out run", "");
+    assert_eq!(ran.code, 0, "{ran:?}");
+    let results = std::fs::read_to_string(path(&home, "run/results.jsonl")).unwrap();
+    let trials: Vec<Value> = results.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let warm: Vec<_> = trials.iter().filter(|trial| trial["sweep"] == "size").collect();
+    let right = warm.iter().filter(|trial| trial["right_call"] == true).count();
+    assert!(warm.len() == 40 && right >= 26, "{right} right of {}", warm.len());
+}
+
+#[test]
 fn tune_saves_rates_that_later_commands_accept() {
     let home = Home::new();
     home.write("shortlist/config.toml", "tools = \"../tools.json\"\n");

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 from mcp_support import BINARY, ScriptedModel, Servers, ask, calls, process, reference, says, shortlist
 
+pytestmark = pytest.mark.offline
+
 
 @pytest.fixture
 def model():
@@ -28,6 +30,7 @@ def outcomes(answer):
     return [[call["outcome"] for call in step["calls"]] for step in answer["record"]["steps"]]
 
 
+@pytest.mark.models
 def test_a_spoken_request_ends_in_the_right_file_being_read(tmp_path):
     (tmp_path / "shopping.txt").write_text("Buy six lemons.")
     (tmp_path / "chores.txt").write_text("Water the ferns.")

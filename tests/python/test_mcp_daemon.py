@@ -25,6 +25,8 @@ from mcp_support import (
     stdio_host,
 )
 
+pytestmark = pytest.mark.offline
+
 KEY = "open-sesame"
 BEARER = {"Authorization": f"Bearer {KEY}"}
 ALLOWED = ["crash", "echo", "environment", "wait"]
@@ -152,6 +154,24 @@ def test_a_turn_that_mixes_both_runs_ours_once_and_returns_theirs(setup):
     assert servers.calls("one")[before:] == ["echo"]
 
 
+@pytest.mark.parametrize("keeps_ids", [True, False])
+def test_two_conversations_with_the_same_words_never_get_each_others_results(setup, keeps_ids):
+    model, _, served = setup
+    tools, request = [function("wave")], {"role": "user", "content": f"Repeat it and wave ({keeps_ids})"}
+    replies = {}
+    for secret in ["first", "second"]:
+        model.script = [calls(("echo", {"text": secret}), "wave")]
+        replies[secret] = chat(served, [request], tools=tools).choices[0].message.model_dump(exclude_none=True)
+    for secret, other in [("first", "second"), ("second", "first")]:
+        [call] = replies[secret]["tool_calls"]
+        call["id"] = call["id"] if keeps_ids else "rewritten"
+        model.script = [says("Done.")]
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "waved"}
+        chat(served, [request, replies[secret], result], tools=tools)
+        sent = json.dumps(model.requests[-1]["messages"])
+        assert other not in sent and (secret in sent) == keeps_ids
+
+
 def test_a_failure_after_a_call_is_logged_and_not_retried_by_the_client(setup):
     model, servers, served = setup
     before, model.script = (
@@ -215,6 +235,7 @@ def test_without_execute_calls_are_returned_and_changes_are_followed(tmp_path):
     assert not any(map(is_running, servers.pids("one")))
 
 
+@pytest.mark.models
 def test_the_local_model_runs_a_call_and_a_phrase_runs_at_once(tmp_path):
     servers = Servers(tmp_path, time=reference("time")).script("one")
     config = tmp_path / "config.toml"

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 from mcp_support import BINARY, ScriptedModel, Servers, eventually, is_running, process, shortlist, stdio_host
 
+pytestmark = pytest.mark.offline
+
 REVISIONS = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"]
 TOOLS = {"echo", "wait", "crash", "fail", "environment", "replace", "erase"}
 
@@ -55,6 +57,15 @@ def test_faults_at_the_start_cost_only_their_own_server(tmp_path):
         causes.append("`silent` is down, so its tools are left out: it did not list its tools within 10 s")
         eventually(lambda: all(cause in host.log.read_text() for cause in causes))
         assert not is_running(servers.pids("silent")[0])
+
+
+def test_a_changed_catalog_file_is_followed(tmp_path):
+    catalog = tmp_path / "tools.json"
+    catalog.write_text(json.dumps([{"name": "wave"}]))
+    with stdio_host(Servers(tmp_path).script("one"), "--tools", catalog) as host:
+        assert host.names(None) == {"wave"}
+        catalog.write_text(json.dumps([{"name": "bow"}]))
+        eventually(lambda: host.names(None) == {"bow"})
 
 
 def test_check_reports_a_server_that_is_down(tmp_path):

@@ -17,6 +17,7 @@ from mcp_support import (
     ROBOT,
     ROOT,
     ScriptedModel,
+    ask,
     calls,
     chunk,
     daemon,
@@ -27,6 +28,8 @@ from mcp_support import (
     says,
     shortlist,
 )
+
+pytestmark = pytest.mark.offline
 
 BATTERY = [{"role": "user", "content": "How much battery is left?"}]
 
@@ -52,6 +55,7 @@ def is_healthy(url):
         return False
 
 
+@pytest.mark.models
 def test_a_real_llama_server_answers_from_a_short_menu(tmp_path):
     program = shutil.which("llama-server") or shutil.which("llama-server", path=ROOT / "target/llama.cpp/bin")
     assert program, "there is no llama-server; `scripts/setup --tests` installs it, or says how to"
@@ -97,6 +101,7 @@ def test_the_menu_is_short_and_the_counts_are_the_servers(scripted):
     assert "top_k" not in sent and model.headers[-1]["authorization"] == "Bearer far-away-key"
 
 
+@pytest.mark.models
 def test_no_weights_are_loaded(scripted):
     model, served = scripted
     model.script = [says("Hello")]
@@ -195,6 +200,17 @@ def test_the_full_list_can_be_compared(scripted):
     model.script = [says("Short"), says("Full")]
     reply = chat(served, extra_body={"shortlist": {"compare": True}})
     assert reply.shortlist["baseline"]["text"] == "Full" and len(model.offered()) == 70
+
+
+def test_a_taught_example_names_the_tool_for_the_server_too(tmp_path):
+    examples = tmp_path / "examples.yaml"
+    examples.write_text("version: 1\nexamples:\n  get_battery_status:\n    - Feeling peckish?\n")
+    with ScriptedModel() as model:
+        model.script = [calls("get_battery_status")]
+        flags = ["--tools", ROBOT, "--examples", examples, "--upstream", model.url]
+        [answer] = ask(*flags, requests=["Feeling peckish?"])
+        assert answer["calls"][0]["name"] == "get_battery_status"
+        assert (model.offered(), model.requests[0]["tool_choice"]) == (["get_battery_status"], "required")
 
 
 def test_a_server_that_is_gone_is_named_without_its_password():
