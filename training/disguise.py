@@ -51,7 +51,9 @@ def words(name: str) -> list[str]:
 
 def spelt(parts: list[str], style: str) -> str:
     if style in ("camel", "pascal"):
-        return "".join(part.capitalize() if at or style == "pascal" else part for at, part in enumerate(parts))
+        return "".join(
+            part.capitalize() if at or style == "pascal" else part for at, part in enumerate(parts)
+        )
     return {"kebab": "-", "dotted": "."}.get(style, "_").join(parts)
 
 
@@ -115,9 +117,9 @@ def _clutter(tool: Tool, rng: random.Random) -> None:
         tool["description"] = " ".join([lead + tool["description"], *rng.sample(NOTES, rng.randint(0, 2))])
     schema = tool["inputSchema"]
     for key, field in schema["properties"].items():
-        if key not in schema["required"] and field["type"] == "string" and "enum" not in field:
-            if "default" not in field.get("description", "").lower():
-                field.setdefault("default", rng.choice([None, "", "any"]))
+        is_optional_text = key not in schema["required"] and field["type"] == "string" and "enum" not in field
+        if is_optional_text and "default" not in field.get("description", "").lower():
+            field.setdefault("default", rng.choice([None, "", "any"]))
     fields = list(schema["properties"].items())
     for key in rng.sample(sorted(CLUTTER.keys() - schema["properties"].keys()), rng.randint(1, 3)):
         fields.insert(rng.choice([len(fields), rng.randint(0, len(fields))]), (key, CLUTTER[key]))

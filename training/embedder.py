@@ -59,7 +59,9 @@ class Embedder:
         self.lora: dict[str, Tensor] = {}
         for name in (f"encoder.layer.{at}.{matrix}" for at in range(self.layers) for matrix in MATRICES):
             outputs, inputs = self.weights[f"{name}.weight"].shape
-            self.lora[f"{name}.lora_A.weight"] = torch.randn(RANK, inputs, device=device) / (3 * inputs) ** 0.5
+            self.lora[f"{name}.lora_A.weight"] = (
+                torch.randn(RANK, inputs, device=device) / (3 * inputs) ** 0.5
+            )
             self.lora[f"{name}.lora_B.weight"] = torch.zeros(outputs, RANK, device=device)
         if adapter:
             saved = load_file(adapter, device)

@@ -43,13 +43,17 @@ def trials(catalog: Catalog, ranker: Ranker, limit: int) -> list[Trial]:
         *_, decision = decisions(case)
         scores = ranker.scores(catalog, decision.query)
         best = max(scores.values())
-        offered = {name: best - scores[name] for name in list(scores)[:REACH] if best - scores[name] <= MAX_GAP}
+        offered = {
+            name: best - scores[name] for name in list(scores)[:REACH] if best - scores[name] <= MAX_GAP
+        }
         # A later step is not what the whole request is closest to, so it pays no penalty.
         if decision.turns[-1].kind != "user":
             offered = dict.fromkeys(list(scores)[: REACH + 2], 0.0)
         right = [decision.call.name] if decision.call else []
         rivals = [name for name in offered if name not in right]
-        made.append(Trial(decision.among(rivals, undisguised(catalog)), [offered.get(n) for n in right + rivals]))
+        made.append(
+            Trial(decision.among(rivals, undisguised(catalog)), [offered.get(n) for n in right + rivals])
+        )
     return made
 
 
@@ -98,7 +102,9 @@ def main(argv: list[str] | None = None) -> None:
     loop.add_machine_options(parser)
     parser.add_argument("adapters", nargs="*", type=Path, help="router adapters; with none, only retrieval")
     parser.add_argument("--suite", action="append", default=[], type=Path, help="also score this bench suite")
-    parser.add_argument("--limit", type=int, default=130, help="the most cases from one catalog, for the router")
+    parser.add_argument(
+        "--limit", type=int, default=130, help="the most cases from one catalog, for the router"
+    )
     args = parser.parse_args(argv)
     loop.prepare(0)
     ranker = Ranker(Embedder(args.embedder, args.retriever, args.device))

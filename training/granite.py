@@ -68,7 +68,9 @@ class Granite:
                 self.matrices[layer, group] = matrix, [len(each) for each in weights.values()]
                 for name, each in weights.items() if layer >= FIRST_TUNED_LAYER else ():
                     outputs, inputs = each.shape
-                    self.lora[f"{name}.weight.lora_a"] = torch.randn(RANK, inputs, device=device) / inputs**0.5
+                    self.lora[f"{name}.weight.lora_a"] = (
+                        torch.randn(RANK, inputs, device=device) / inputs**0.5
+                    )
                     self.lora[f"{name}.weight.lora_b"] = torch.zeros(outputs, RANK, device=device)
 
     def load_adapter(self, path: Path) -> None:

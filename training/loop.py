@@ -63,7 +63,9 @@ def train(
         loss, figures = objective(step, random.Random(f"{args.seed} step {step}"))
         cast(Any, loss).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0, error_if_nonfinite=True)
-        optimizer.param_groups[0]["lr"] = args.rate * min(step / WARM_UP_STEPS, 1, (1 - progress) / DECAY_SHARE)
+        optimizer.param_groups[0]["lr"] = args.rate * min(
+            step / WARM_UP_STEPS, 1, (1 - progress) / DECAY_SHARE
+        )
         optimizer.step()
         optimizer.zero_grad()
         recent.append(figures)
@@ -71,7 +73,9 @@ def train(
         by_clock = resumed_at + (1 - resumed_at) * seconds / (60 * args.minutes) if args.minutes else 0
         progress = max(step / args.steps, by_clock)
         if step % CHECKPOINT_STEPS == 0 or progress >= 1:
-            means = ", ".join(f"{key} {sum(each[key] for each in recent) / len(recent):.3g}" for key in figures)
+            means = ", ".join(
+                f"{key} {sum(each[key] for each in recent) / len(recent):.3g}" for key in figures
+            )
             print(f"step {step}, {min(progress, 1):.0%}, {seconds:.0f} s: {means}", flush=True)
             recent = []
             with replacing(checkpoint) as partial:

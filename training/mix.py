@@ -63,7 +63,9 @@ class Mix:
             count = min(CATALOGS_PER_ROUND.get(group, len(members)), len(members))
             for at in range(number * count, (number + 1) * count):
                 catalog = members[at % len(members)]
-                self.disguises[catalog] = disguised(catalog, random.Random(f"{self.seed} {number} {catalog.name}"))
+                self.disguises[catalog] = disguised(
+                    catalog, random.Random(f"{self.seed} {number} {catalog.name}")
+                )
 
     def _draw(self, source: str, rng: random.Random) -> Decision | None:
         borrowed = {"remarks": rng.choice(["general", "intents", "terse"]), "variations": "general"}

@@ -161,7 +161,9 @@ def test_two_conversations_with_the_same_words_never_get_each_others_results(set
     replies = {}
     for secret in ["first", "second"]:
         model.script = [calls(("echo", {"text": secret}), "wave")]
-        replies[secret] = chat(served, [request], tools=tools).choices[0].message.model_dump(exclude_none=True)
+        replies[secret] = (
+            chat(served, [request], tools=tools).choices[0].message.model_dump(exclude_none=True)
+        )
     for secret, other in [("first", "second"), ("second", "first")]:
         [call] = replies[secret]["tool_calls"]
         call["id"] = call["id"] if keeps_ids else "rewritten"

@@ -164,7 +164,8 @@ def test_a_follow_up_keeps_its_tool_in_a_bounded_menu(chat):
     ]
     follow_up = user("And again in five minutes, if it rains?")
     alone, followed = (
-        chat(messages, max_tokens=1, **short).shortlist["menu"] for messages in ([follow_up], [*history, follow_up])
+        chat(messages, max_tokens=1, **short).shortlist["menu"]
+        for messages in ([follow_up], [*history, follow_up])
     )
     assert sorted(alone) == ["get_weather", "set_timer"]
     assert "lock_door" in followed and len(followed) == 2
