@@ -56,11 +56,6 @@ impl Engine {
         &self.prompter
     }
 
-    /// The name that the model's file gives itself.
-    pub fn model_name(&self) -> String {
-        self.prompter.vocab.model().meta_val_str("general.name").unwrap_or_default()
-    }
-
     /// The most tokens that a prompt and its reply may take.
     pub fn context_tokens(&self, lane: Lane) -> usize {
         self.lanes[lane as usize].max_tokens

@@ -76,6 +76,7 @@ impl Vocab {
         })
     }
 
+    #[cfg(test)]
     pub fn model(&self) -> &Arc<LlamaModel> {
         &self.model
     }

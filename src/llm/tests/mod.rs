@@ -19,6 +19,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use super::llama::model::load_vocabulary;
+use super::run::Usage;
 use super::token::Token;
 use super::*;
 use crate::chat::{Call, Message, Role};
