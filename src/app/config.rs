@@ -62,13 +62,8 @@ pub struct Config {
     #[serde(deserialize_with = "one_or_many")]
     pub top_k: Vec<NonZeroUsize>,
     /// Make no call below this confidence, from 0 to 1; TOOL=N sets one tool's
-    #[arg(
-        long,
-        global = true,
-        value_name = "[TOOL=]N",
-        value_delimiter = ',',
-        env = "SHORTLIST_MIN_CONFIDENCE"
-    )]
+    #[arg(long, global = true, value_name = "[TOOL=]N", env = "SHORTLIST_MIN_CONFIDENCE")]
+    #[arg(value_delimiter = ',')]
     #[serde(deserialize_with = "Threshold::list")]
     pub min_confidence: Vec<Threshold>,
     /// The weight of embeddings against BM25, from 0 to 1
@@ -203,14 +198,9 @@ impl Config {
         self.upstream.base()?;
         self.serve.phrases.iter().try_for_each(Phrase::check)?;
         self.scopes.check(self.toolset.as_deref())?;
-        ensure!(
-            self.dense_weight.is_none_or(|w| (0.0..=1.0).contains(&w)),
-            "--dense-weight must be from 0 to 1"
-        );
-        ensure!(
-            self.threads.is_none_or(|n| n.get() <= MAX_THREADS),
-            "--threads must be at most {MAX_THREADS}"
-        );
+        let (weight, threads) = (self.dense_weight.unwrap_or(0.0), self.threads.map_or(1, NonZeroUsize::get));
+        ensure!((0.0..=1.0).contains(&weight), "--dense-weight must be from 0 to 1");
+        ensure!(threads <= MAX_THREADS, "--threads must be at most {MAX_THREADS}");
         ensure!(self.nice.is_none_or(|nice| (-20..=19).contains(&nice)), "--nice must be from -20 to 19");
         if let Some(root) = self.sysfs_root.as_ref().filter(|root| !root.is_dir()) {
             bail!("--sysfs-root {} is not a folder", root.display());

@@ -9,15 +9,14 @@ use anyhow::Result;
 use tokio::sync::mpsc;
 
 use super::admission::Admission;
-use super::compare;
 use super::error::Error;
 use super::events::{ChatEvent, ChatEvents};
 use super::hidden::HiddenTurns;
 use super::recorder::Recorder;
-use super::reply::Reply;
+use super::reply::{Compare, Job, Reply};
 use super::request_tools::{Offered, RequestTools};
 use super::serve_settings::ServeSettings;
-use super::service::{Compare, Job, Service};
+use super::service::{Service, with_full_list};
 use super::tool_list::ToolList;
 use super::warm_up::{Room, WarmUp};
 use super::worker::{Chore, Progress};
@@ -53,14 +52,12 @@ pub struct ChatRequest {
 impl Daemon {
     pub fn new(service: Service, recorder: Recorder, settings: &ServeSettings) -> Self {
         let (model, meter) = (&service.model, service.meter.clone());
+        let room = if settings.warms_up() { model.room } else { Room::default() };
         Self {
             chats: Admission::new(settings.queue(), settings.timeout(), &model.worker),
             lookups: Admission::new(MAX_LOOKUPS, settings.timeout(), &model.worker),
             request_tools: RequestTools::new(service.served.clone(), model.planner.clone(), meter).into(),
-            warm_up: WarmUp::new(
-                &model.worker,
-                if settings.warms_up() { model.room } else { Room::default() },
-            ),
+            warm_up: WarmUp::new(&model.worker, room),
             hidden: HiddenTurns::default(),
             compare_rate: settings.compare_rate(),
             started: jiff::Timestamp::now(),
@@ -167,7 +164,7 @@ impl Daemon {
     fn compare_when_idle(self: &Arc<Self>, toolbox: Arc<Toolbox>, request: Request, mut short: Answer) {
         let daemon = self.clone();
         self.service.model.worker.add_chore(Chore::Compare, move |router, cancel| {
-            match compare::with_full_list(router, &toolbox, &request, &mut short, true, cancel) {
+            match with_full_list(router, &toolbox, &request, &mut short, true, cancel) {
                 Err(RouteError::Cancelled) => return Progress::More,
                 outcome => daemon.recorder.compare(&short, outcome.map_err(|error| error.to_string())),
             }

@@ -3,11 +3,10 @@
 //! What may run is settled by the user's rules and confirmation alone; nothing that a tool returns is
 //! consulted. A call that was made since the user last spoke is never made again.
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::error::Error;
-use super::reply::Executed;
+use super::reply::{Executed, Job};
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Call, Conversation, Message, Role};
 use crate::machine::measure::{self, Meter, Reading};
@@ -19,16 +18,12 @@ const REPEATED: &str = "Error: this same call was made before, and is not repeat
 const REFUSED: &str = "Error: the user has not allowed this call, so it was not made";
 const TOO_LATE: &str = "Error: the request ran out of time; the call was not made";
 
-/// Asks a person whether a call may run.
-pub type Confirm = fn(&Call) -> bool;
-
 /// One request that may run calls. What it has done can be read even if it fails or is dropped.
 pub struct Execution<'a> {
     pool: &'a Pool,
     catalog: &'a Catalog,
     meter: &'a Meter,
-    clients_tools: &'a HashSet<String>,
-    confirm: Option<Confirm>,
+    job: &'a Job,
     started: (Instant, Duration),
     deadline: Instant,
     text: String,
@@ -40,30 +35,11 @@ pub struct Execution<'a> {
 }
 
 impl<'a> Execution<'a> {
-    pub fn new(
-        pool: &'a Pool,
-        catalog: &'a Catalog,
-        meter: &'a Meter,
-        clients_tools: &'a HashSet<String>,
-        confirm: Option<Confirm>,
-    ) -> Self {
+    pub fn new(pool: &'a Pool, catalog: &'a Catalog, meter: &'a Meter, job: &'a Job) -> Self {
         let (started, deadline) =
             ((Instant::now(), measure::cpu_time()), Instant::now() + pool.settings.execute_timeout());
         let (text, record, readings, executed, turns) = Default::default();
-        Self {
-            pool,
-            catalog,
-            meter,
-            clients_tools,
-            confirm,
-            started,
-            deadline,
-            text,
-            record,
-            readings,
-            executed,
-            turns,
-        }
+        Self { pool, catalog, meter, job, started, deadline, text, record, readings, executed, turns }
     }
 
     /// Takes steps until the model answers, or calls a tool that is the client's to run.
@@ -139,7 +115,7 @@ impl<'a> Execution<'a> {
 
     fn tool_to_run(&self, call: &Call) -> Option<&'a Tool> {
         let tool = &*self.catalog.tools()[self.catalog.find(&call.name, call.server.as_deref())?];
-        (self.pool.serves(tool) && !self.clients_tools.contains(&tool.name)).then_some(tool)
+        (self.pool.serves(tool) && !self.job.clients_tools.contains(&tool.name)).then_some(tool)
     }
 
     async fn deal_with(&mut self, tool: &Tool, call: Call, history: &Conversation) {
@@ -148,13 +124,8 @@ impl<'a> Execution<'a> {
         // Noted beforehand, as it must stand if the request is dropped during the call.
         let (name, server, outcome) = (call.name.clone(), call.server.clone(), Outcome::Unknown);
         let step = self.record.steps.len() - 1;
-        self.record.steps[step].calls.push(StepCall {
-            name,
-            server,
-            outcome,
-            result_bytes: 0,
-            latency_ms: 0.0,
-        });
+        let noted = StepCall { name, server, outcome, result_bytes: 0, latency_ms: 0.0 };
+        self.record.steps[step].calls.push(noted);
         self.executed.push(Executed { call, outcome, result: String::new() });
         let (outcome, result) = match obstacle {
             Some((outcome, cause)) => (outcome, cause.into()),
@@ -183,7 +154,8 @@ impl<'a> Execution<'a> {
         if now >= self.deadline {
             return Some((Outcome::NotSent, TOO_LATE));
         }
-        let is_allowed = self.pool.settings.allows(tool) || self.confirm.is_some_and(|confirm| confirm(call));
+        let is_allowed =
+            self.pool.settings.allows(tool) || self.job.confirm.is_some_and(|confirm| confirm(call));
         // The time that a person takes to confirm is not the request's.
         self.deadline += now.elapsed();
         (!is_allowed).then_some((Outcome::Refused, REFUSED))

@@ -144,14 +144,10 @@ mod tests {
         let first = hand_back(&hidden, "a", "Hi", "first");
         assert_eq!(result(&hidden, &first, false).unwrap(), "first");
         let second = hand_back(&hidden, "b", "Hi", "second");
-        assert_eq!(
-            [&first, &second].map(|history| result(&hidden, history, true).unwrap()),
-            ["first", "second"]
-        );
-        assert_eq!(
-            [&first, &second].map(|history| result(&hidden, history, false).unwrap()),
-            [RESULT_NOT_KEPT; 2]
-        );
+        let results =
+            |keeps_ids| [&first, &second].map(|history| result(&hidden, history, keeps_ids).unwrap());
+        assert_eq!(results(true), ["first", "second"]);
+        assert_eq!(results(false), [RESULT_NOT_KEPT; 2]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! It is written through a write-ahead log, so a crash loses at most the last rows, and it can be read
 //! while the daemon runs.
 
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -116,10 +117,8 @@ impl Writer {
         ensure!(bytes as u64 <= self.max_bytes / 2, "an entry of {bytes} bytes is over half of --log-size");
         self.write(|database| {
             if let Some(list) = tools {
-                database.execute(
-                    "INSERT OR IGNORE INTO tool_lists VALUES (?1, ?2)",
-                    params![digest, list.json],
-                )?;
+                let insert = "INSERT OR IGNORE INTO tool_lists VALUES (?1, ?2)";
+                database.execute(insert, params![digest, list.json])?;
             }
             let insert = "INSERT INTO entries (id, entry, tools) VALUES (?1, ?2, ?3)";
             Ok(database.execute(insert, params![entry.record.id, json, digest]).map(drop)?)
@@ -169,11 +168,8 @@ impl Writer {
     /// Keeps a damaged file for whoever wants to recover it, and never over an earlier one.
     fn set_aside(&self) -> Result<()> {
         let aside = format!(".damaged-{}", jiff::Timestamp::now().as_second());
-        let named = |suffix: &str| {
-            let mut name = self.path.clone().into_os_string();
-            name.push(suffix);
-            PathBuf::from(name)
-        };
+        let named =
+            |suffix: &str| PathBuf::from(OsString::from_iter([self.path.as_os_str(), suffix.as_ref()]));
         fs::rename(&self.path, named(&aside))?;
         for side in ["-wal", "-shm"] {
             _ = fs::rename(named(side), named(&format!("{aside}{side}")));

@@ -4,7 +4,6 @@
 //! a bounded queue, requests' own tools, warm-up and the log. Only `config` and `setup` see the whole config.
 
 mod admission;
-mod compare;
 mod config;
 mod daemon;
 mod error;
@@ -31,9 +30,9 @@ pub use self::daemon::{ChatRequest, Daemon};
 pub use self::error::Error;
 pub use self::events::{ChatEvent, Event};
 pub use self::reload::Reloader;
-pub use self::reply::{Executed, Reply};
+pub use self::reply::{Compare, Executed, Job, Reply};
 pub use self::serve_settings::ServeSettings;
 pub use self::served::Served;
-pub use self::service::{Compare, Job, Service};
+pub use self::service::Service;
 pub use self::tool_list::ToolList;
 pub use self::worker::Chore;

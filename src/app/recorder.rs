@@ -2,7 +2,7 @@
 //!
 //! A log that is slow or cannot be written costs entries, which are counted, and never an answer.
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
@@ -20,15 +20,13 @@ use crate::router::Answer;
 
 const BACKLOG: usize = 256;
 
-enum Note {
-    Answered { entry: Box<Entry>, reading: Option<Reading>, tools: Option<ToolList> },
-    Compared { short: Box<Answer>, full: Result<Box<Answer>, String> },
-    Stop,
-}
+/// Work for the log's thread.
+type Task = Box<dyn FnOnce(&mut LogThread) + Send>;
 
 pub struct Recorder {
     pub stats: Arc<Stats>,
-    notes: SyncSender<Note>,
+    /// `None` stops the thread.
+    tasks: SyncSender<Option<Task>>,
     logs_text: bool,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -42,38 +40,50 @@ impl Recorder {
             Err(error) if error.is::<Foreign>() => return Err(error),
             outcome => log_thread.report(outcome),
         }
-        let (notes, inbox) = mpsc::sync_channel(BACKLOG);
-        let thread = thread::Builder::new().name("recorder".into()).spawn(move || log_thread.run(&inbox))?;
-        Ok(Self { stats, notes, logs_text, thread: Some(thread).into() })
+        let (tasks, inbox) = mpsc::sync_channel::<Option<Task>>(BACKLOG);
+        let run = move || inbox.iter().map_while(|task| task).for_each(|task| task(&mut log_thread));
+        let thread = thread::Builder::new().name("recorder".into()).spawn(run)?;
+        Ok(Self { stats, tasks, logs_text, thread: Some(thread).into() })
     }
 
     pub fn record(&self, reply: &Reply, messages: &[Message], tools: Option<&ToolList>) {
         let answer = &reply.answer;
         self.stats.count_answer(&answer.record, &reply.labels);
-        let mut entry = Box::new(Entry::now(answer.record.clone(), logged_calls(answer, self.logs_text)));
+        let mut entry = Entry::now(answer.record.clone(), logged_calls(answer, self.logs_text));
         if self.logs_text {
             entry.messages = Some(messages.iter().map(Message::to_json).collect());
             entry.text = Some(answer.text.clone());
         }
-        let tools = tools.filter(|_| self.logs_text).cloned();
-        self.send(Note::Answered { entry, reading: answer.reading.clone(), tools });
+        let (tools, reading) = (tools.filter(|_| self.logs_text).cloned(), answer.reading.clone());
+        self.send(move |thread| {
+            entry.record.energy = reading.as_ref().and_then(Reading::settle);
+            thread.stats.count_energy(&entry.record);
+            thread.write(|log| log.append(&entry, tools.as_ref()));
+        });
         if let Some(baseline) = &reply.baseline {
             self.compare(answer, baseline.as_ref().cloned().map_err(ToString::to_string));
         }
     }
 
     pub fn compare(&self, short: &Answer, full: Result<Answer, String>) {
-        self.send(Note::Compared { short: short.clone().into(), full: full.map(Box::new) });
+        let mut short = short.clone();
+        self.send(move |thread| {
+            let baseline = match full {
+                Ok(full) => thread.compared(&mut short, full),
+                Err(message) => Baseline::Failed { error: Failure { message } },
+            };
+            thread.write(|log| log.add_baseline(&short.record.id, &baseline));
+        });
     }
 
     /// Writes what is still waiting.
     pub fn stop(&self) {
-        _ = self.notes.send(Note::Stop);
+        _ = self.tasks.send(None);
         _ = lock(&self.thread).take().map(JoinHandle::join);
     }
 
-    fn send(&self, note: Note) {
-        if self.notes.try_send(note).is_err() {
+    fn send(&self, task: impl FnOnce(&mut LogThread) + Send + 'static) {
+        if self.tasks.try_send(Some(Box::new(task))).is_err() {
             self.stats.count_unlogged();
         }
     }
@@ -96,26 +106,6 @@ struct LogThread {
 }
 
 impl LogThread {
-    fn run(mut self, inbox: &Receiver<Note>) {
-        for note in inbox {
-            match note {
-                Note::Answered { mut entry, reading, tools } => {
-                    entry.record.energy = reading.as_ref().and_then(Reading::settle);
-                    self.stats.count_energy(&entry.record);
-                    self.write(|log| log.append(&entry, tools.as_ref()));
-                }
-                Note::Compared { mut short, full } => {
-                    let baseline = match full {
-                        Ok(full) => self.compared(&mut short, *full),
-                        Err(message) => Baseline::Failed { error: Failure { message } },
-                    };
-                    self.write(|log| log.add_baseline(&short.record.id, &baseline));
-                }
-                Note::Stop => return,
-            }
-        }
-    }
-
     fn compared(&self, short: &mut Answer, mut full: Answer) -> Baseline {
         short.settle();
         full.settle();

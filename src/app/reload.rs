@@ -29,8 +29,13 @@ impl Reloader {
         changed: impl Fn() -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let (trigger, triggers) = mpsc::sync_channel(1);
-        let mut watch = Watch { paths: served.paths.clone(), trigger: trigger.clone(), watcher: None };
-        watch.renew();
+        let (paths, on_change, mut current) = (served.paths.clone(), trigger.clone(), None);
+        // A replaced folder or link needs new watches.
+        let mut renew_watches = move || match watcher(&paths, on_change.clone()) {
+            Ok(watcher) => drop(std::mem::replace(&mut current, watcher)),
+            Err(error) => tracing::warn!("the tools are not watched; SIGHUP reloads them: {error}"),
+        };
+        renew_watches();
         if let Some(pool) = served.pool.clone() {
             let (trigger, mut changes) = (trigger.clone(), pool.generation());
             thread::Builder::new().name("mcp-tools".into()).spawn(move || {
@@ -45,7 +50,7 @@ impl Reloader {
             while triggers.recv().is_ok() {
                 (0..MAX_WAITS).take_while(|_| triggers.recv_timeout(STILL).is_ok()).for_each(drop);
                 let _busy = meter.as_ref().map(Meter::begin);
-                watch.renew();
+                renew_watches();
                 let mut outcome = served.refresh().and(served.reload());
                 let now = served.current().all.source().digest();
                 if std::mem::replace(&mut last, now) != now {
@@ -66,24 +71,6 @@ impl Reloader {
 
     pub fn reload(&self) {
         _ = self.0.try_send(());
-    }
-}
-
-struct Watch {
-    paths: Vec<PathBuf>,
-    trigger: SyncSender<()>,
-    watcher: Option<RecommendedWatcher>,
-}
-
-impl Watch {
-    /// A replaced folder or link needs new watches.
-    fn renew(&mut self) {
-        match watcher(&self.paths, self.trigger.clone()) {
-            Ok(watcher) => self.watcher = watcher,
-            Err(error) => {
-                tracing::warn!("the tools are not watched; SIGHUP reloads them: {error}")
-            }
-        }
     }
 }
 

@@ -1,12 +1,41 @@
-//! What a front end gets for a request.
+//! How a front end wants a request handled, and what it gets back.
+
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value;
 
 use super::error::Error;
+use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
 use crate::chat::Call;
 use crate::router::{Answer, Outcome};
+
+/// Whether to answer with the full list too.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Compare {
+    #[default]
+    No,
+    /// With its prefix cached or not, as it happens to be.
+    AsFound,
+    /// With its prefix cached first, as a server that had been running would have it.
+    Warmed,
+}
+
+#[derive(Clone, Default)]
+pub struct Job {
+    pub cancel: Cancel,
+    pub compare: Compare,
+    /// Gets the reply's text as it is decoded.
+    pub on_text: Option<Arc<OnText>>,
+    /// The names of tools that the client brought. Their calls are returned, whatever a server offers.
+    pub clients_tools: HashSet<String>,
+    /// Asks a person about each call that no `--allow` rule names. Without it, such a call is refused.
+    pub confirm: Option<fn(&Call) -> bool>,
+}
+
+type OnText = dyn Fn(&str) + Send + Sync;
 
 pub struct Reply {
     pub answer: Answer,

@@ -56,13 +56,8 @@ pub struct RequestTools {
 
 impl RequestTools {
     pub fn new(served: Arc<Served>, planner: Arc<Planner>, meter: Meter) -> Self {
-        Self {
-            served,
-            planner,
-            meter,
-            known: SizedLru::new(CACHE_BYTES).into(),
-            indexing: Default::default(),
-        }
+        let known = SizedLru::new(CACHE_BYTES).into();
+        Self { served, planner, meter, known, indexing: Default::default() }
     }
 
     /// The estimated memory of the remembered lists.
@@ -115,12 +110,8 @@ impl RequestTools {
                 + list.json.len() * BYTES_PER_JSON_BYTE;
             // A list that is over the bound by itself is still kept, or each of its requests would index it.
             lock(&tools.known).insert(key, offered.clone(), bytes.min(CACHE_BYTES - 1));
-            let indexing = Indexing {
-                time: started.elapsed(),
-                cpu: cpu_time().saturating_sub(cpu),
-                reading: span.end(),
-            };
-            Ok(Offered { indexing: Some(indexing), ..offered })
+            let (time, cpu) = (started.elapsed(), cpu_time().saturating_sub(cpu));
+            Ok(Offered { indexing: Some(Indexing { time, cpu, reading: span.end() }), ..offered })
         };
         ticket.blocking(index).await
     }

@@ -1,22 +1,26 @@
 //! Answers one request, for `ask` and the daemon alike: it runs the router, with `--execute` also the
 //! calls, and on request the full list beside it.
 
-use std::collections::HashSet;
 use std::future::ready;
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use super::compare;
 use super::error::Error;
-use super::execute::{Confirm, Execution};
+use super::execute::Execution;
 use super::model::Model;
-use super::reply::Reply;
+use super::reply::{Compare, Job, Reply};
 use super::served::Served;
 use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
 use crate::chat::Message;
 use crate::machine::board::Root;
 use crate::machine::measure::{Meter, millis};
-use crate::router::{Answer, Control, Options, Request, Toolbox, phrase_answer};
+use crate::router::{Answer, Control, Options, Request, RouteError, Router, Toolbox, phrase_answer};
+
+/// How long earlier work lingers in the readings of the slowest sensor.
+const SENSOR_LAG: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(5);
 
 pub struct Service {
     pub model: Model,
@@ -27,32 +31,6 @@ pub struct Service {
     /// The router's options where a request gives none.
     pub options: Options,
 }
-
-/// Whether to answer with the full list too.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Compare {
-    #[default]
-    No,
-    /// With its prefix cached or not, as it happens to be.
-    AsFound,
-    /// With its prefix cached first, as a server that had been running would have it.
-    Warmed,
-}
-
-/// How a front end wants its request handled.
-#[derive(Clone, Default)]
-pub struct Job {
-    pub cancel: Cancel,
-    pub compare: Compare,
-    /// Gets the reply's text as it is decoded.
-    pub on_text: Option<Arc<OnText>>,
-    /// The names of tools that the client brought. Their calls are returned, whatever a server offers.
-    pub clients_tools: HashSet<String>,
-    /// Is asked about each call that no `--allow` rule names. Without it, such a call is refused.
-    pub confirm: Option<Confirm>,
-}
-
-type OnText = dyn Fn(&str) + Send + Sync;
 
 impl Service {
     /// The reply, and the turns that running calls added to the conversation.
@@ -73,7 +51,7 @@ impl Service {
             let (toolbox, request, cancel) = (toolbox.clone(), request.clone(), job.cancel.clone());
             let (mut short, warm) = (reply.answer, job.compare == Compare::Warmed);
             let both = move |router: &mut _| {
-                let full = compare::with_full_list(router, &toolbox, &request, &mut short, warm, &cancel);
+                let full = with_full_list(router, &toolbox, &request, &mut short, warm, &cancel);
                 (short, full)
             };
             let ((short, full), _) = self.model.run(&job.cancel, both).await?;
@@ -104,7 +82,7 @@ impl Service {
         let Some(pool) = self.served.executor() else {
             return Ok((Reply::new(step(request.clone()).await?, catalog), Vec::new()));
         };
-        let mut execution = Execution::new(pool, catalog, &self.meter, &job.clients_tools, job.confirm);
+        let mut execution = Execution::new(pool, catalog, &self.meter, job);
         // Dropping the run at the deadline, or when the client leaves, cancels a call on its server too.
         let ran = job.cancel.run(execution.run(request, step)).await.unwrap_or(Err(Error::CANCELLED));
         let answer = ran.map_err(|error| execution.failed(error))?;
@@ -130,4 +108,28 @@ impl Service {
         self.model.worker.stop();
         self.served.stop();
     }
+}
+
+/// The full list's answer to the request that `short` answered. Each side's energy is settled before the
+/// other's work starts, so that neither is charged for the other.
+pub fn with_full_list(
+    router: &mut Router,
+    toolbox: &Toolbox,
+    request: &Request,
+    short: &mut Answer,
+    warm_first: bool,
+    cancel: &Cancel,
+) -> Result<Answer, RouteError> {
+    short.settle();
+    let request =
+        Request { conversation: request.conversation.clone(), options: request.options.for_full_list() };
+    if warm_first && !router.profile().is_remote {
+        router.warm(toolbox, None, &request, cancel)?;
+        // The meter's own wait cannot be cancelled, and this one must give way to a live request.
+        let rested = Instant::now() + SENSOR_LAG;
+        while router.meter().watts().is_some() && Instant::now() < rested && !cancel.is_cancelled() {
+            thread::sleep(POLL);
+        }
+    }
+    router.answer(toolbox, &request, Control::new(cancel))
 }

@@ -25,7 +25,7 @@ use crate::machine::measure::{self, Meter};
 use crate::machine::scheduling;
 use crate::mcp::Pool;
 use crate::models::{self, Llm};
-use crate::policy::{Corrections, Examples, Policy, Thresholds, ValueLists};
+use crate::policy::{Examples, Policy, Thresholds, ValueLists};
 use crate::retrieval::{Embedder, Fusion};
 use crate::router::{Indexer, Options, Planner, Router, Strategy};
 
@@ -71,7 +71,7 @@ impl Config {
         let policy = Policy {
             scopes: self.scopes.clone(),
             toolset: self.toolset.clone(),
-            examples: Examples::load(&self.examples, &Corrections::in_state_dir())?,
+            examples: Examples::load(&self.examples)?,
             values: ValueLists::load(&self.values)?.into(),
             thresholds: Thresholds::default().with(&self.min_confidence),
             phrases: self.serve.phrases.clone(),

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -50,9 +50,11 @@ pub enum Progress {
 /// Takes one step of idle work.
 type Step<M> = Box<dyn FnMut(&mut M, &Cancel) -> Progress + Send>;
 
+type Run<'a, M> = Box<dyn FnOnce(&mut M) + Send + 'a>;
+
 struct Job<M> {
     cancel: Cancel,
-    run: Box<dyn FnOnce(&mut M) + Send>,
+    run: Run<'static, M>,
 }
 
 struct Running {
@@ -69,11 +71,6 @@ struct State<M> {
     quiet_from: Instant,
     chore_cpu: [Duration; 3],
     stopping: bool,
-}
-
-enum Work<M> {
-    Job(Job<M>),
-    Chore(Chore, Step<M>, Cancel),
 }
 
 pub struct Worker<M> {
@@ -189,31 +186,27 @@ impl<M> Worker<M> {
     }
 
     fn work(&self, mut model: M, recover: fn(&mut M)) {
-        while let Some(work) = self.next() {
-            if catch_unwind(AssertUnwindSafe(|| self.run(work, &mut model))).is_err() {
+        while let Some(run) = self.next() {
+            if catch_unwind(AssertUnwindSafe(|| run(&mut model))).is_err() {
                 recover(&mut model);
             }
             lock(&self.state).running = None;
         }
     }
 
-    fn run(&self, work: Work<M>, model: &mut M) {
-        match work {
-            Work::Job(job) => (job.run)(model),
-            Work::Chore(kind, mut step, cancel) => {
-                let (started, cpu) = (Instant::now(), measure::cpu_time());
-                let progress = step(model, &cancel);
-                let mut state = lock(&self.state);
-                state.chore_cpu[kind as usize] += measure::cpu_time().saturating_sub(cpu);
-                state.running = None;
-                if progress == Progress::More && started.elapsed() < MAX_STEP && !state.stopping {
-                    state.insert_chore(|other| other < kind, kind, step);
-                }
-            }
+    fn take_step(&self, kind: Chore, mut step: Step<M>, cancel: &Cancel, model: &mut M) {
+        let (started, cpu) = (Instant::now(), measure::cpu_time());
+        let progress = step(model, cancel);
+        let mut state = lock(&self.state);
+        state.chore_cpu[kind as usize] += measure::cpu_time().saturating_sub(cpu);
+        state.running = None;
+        if progress == Progress::More && started.elapsed() < MAX_STEP && !state.stopping {
+            state.insert_chore(|other| other < kind, kind, step);
         }
     }
 
-    fn next(&self) -> Option<Work<M>> {
+    /// Waits for the next job, or the next step of a chore.
+    fn next(&self) -> Option<Run<'_, M>> {
         let mut state = lock(&self.state);
         while !state.stopping {
             let now = Instant::now();
@@ -221,25 +214,21 @@ impl<M> Worker<M> {
                 if !job.cancel.is_cancelled() {
                     state.running =
                         Some(Running { cancel: job.cancel.clone(), due: job.cancel.deadline(), chore: None });
-                    return Some(Work::Job(job));
+                    return Some(job.run);
                 }
             } else if state.holds > 0 || state.chores.is_empty() {
                 state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
             } else if now < state.quiet_from {
                 let wait = state.quiet_from - now;
-                state = self.wait_at_most(state, wait);
+                state = self.changed.wait_timeout(state, wait).unwrap_or_else(PoisonError::into_inner).0;
             } else {
                 let ((kind, step), cancel) = (state.chores.remove(0), Cancel::at(now + MAX_STEP));
                 let due = cancel.deadline();
                 state.running = Some(Running { cancel: cancel.clone(), due, chore: Some(kind) });
-                return Some(Work::Chore(kind, step, cancel));
+                return Some(Box::new(move |model| self.take_step(kind, step, &cancel, model)));
             }
         }
         None
-    }
-
-    fn wait_at_most<'a>(&self, state: MutexGuard<'a, State<M>>, time: Duration) -> MutexGuard<'a, State<M>> {
-        self.changed.wait_timeout(state, time).unwrap_or_else(PoisonError::into_inner).0
     }
 }
 
@@ -315,10 +304,8 @@ mod tests {
         for kind in [Chore::Compare, Chore::WarmRequest, Chore::WarmCatalog].repeat(20) {
             worker.add_chore(kind, |_, _| Progress::Done);
         }
-        assert_eq!(
-            worker.chores(),
-            [&[Chore::WarmCatalog, Chore::WarmRequest][..], &[Chore::Compare; 8]].concat()
-        );
+        let expected = [&[Chore::WarmCatalog, Chore::WarmRequest][..], &[Chore::Compare; 8]].concat();
+        assert_eq!(worker.chores(), expected);
     }
 
     #[test]

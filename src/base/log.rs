@@ -23,14 +23,14 @@ type Output = Box<dyn Layer<Registry> + Send + Sync>;
 
 /// Starts logging. Only the first call has an effect.
 pub fn init() {
-    let asked = levels(&env::var("RUST_LOG").unwrap_or_default());
-    let mut shown = asked.clone().unwrap_or_else(|| Targets::new().with_default(Level::INFO));
+    let requested = levels(&env::var("RUST_LOG").unwrap_or_default());
+    let mut enabled = requested.clone().unwrap_or_else(|| Targets::new().with_default(Level::INFO));
     if env::var_os("SHORTLIST_DEBUG").is_some_and(|value| value == "1") {
-        shown = shown.with_target(LLAMA, Level::DEBUG);
+        enabled = enabled.with_target(LLAMA, Level::DEBUG);
     }
     let output = journal().unwrap_or_else(|| plain_lines(io::stderr));
-    _ = tracing::subscriber::set_global_default(subscriber(shown, output));
-    if asked.is_none() {
+    _ = tracing::subscriber::set_global_default(subscriber(enabled, output));
+    if requested.is_none() {
         warn!("RUST_LOG is ignored; write it as LEVEL or MODULE=LEVEL, such as shortlist::mcp=debug");
     }
 }

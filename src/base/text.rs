@@ -59,28 +59,20 @@ mod tests {
     fn every_way_of_saving_reads_the_same() {
         let clean = "name: café 一\nnext: 🙂\n";
         for ending in ["\n", "\r\n", "\r"] {
-            for mark in ["", "\u{feff}"] {
-                let saved = format!("{mark}{}", clean.replace('\n', ending));
-                let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
-                let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
-                let saves = if mark.is_empty() {
-                    vec![saved.as_bytes()]
-                } else {
-                    vec![saved.as_bytes(), &little, &big]
-                };
-                for bytes in saves {
-                    assert_eq!(decode(bytes).unwrap().0, clean, "{bytes:?}");
-                }
+            let plain = clean.replace('\n', ending);
+            let marked = format!("\u{feff}{plain}");
+            let utf_16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
+            let (little, big): (Vec<u8>, Vec<u8>) = (utf_16(u16::to_le_bytes), utf_16(u16::to_be_bytes));
+            for bytes in [plain.as_bytes(), marked.as_bytes(), &little, &big] {
+                assert_eq!(decode(bytes).unwrap().0, clean, "{bytes:?}");
             }
         }
     }
 
     #[test]
     fn a_short_csv_from_excel_keeps_its_accented_letter() {
-        for word in [
-            "café", "Müller", "mañana", "à", "crème", "Åse", "Søren", "Straße", "não", "£5", "€5", "20°",
-            "it’s",
-        ] {
+        for word in "café Müller mañana à crème Åse Søren Straße não £5 €5 20° it’s".split(' ')
+        {
             let text = format!("request,tool\nGo to {word},navigate\n");
             assert_eq!(decode(&encoding_rs::WINDOWS_1252.encode(&text).0).unwrap().0, text);
         }

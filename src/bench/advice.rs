@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::cell::Cell;
-use super::figures::{Metric, shares};
+use super::figures::{Cell, Metric, shares};
 use super::ranking::{Measure, Ranked, by_method};
 use super::stats::{self, SIGNIFICANCE, sign_test};
 use super::store::Settings;
@@ -92,10 +91,8 @@ impl Advice {
             false => format!("Keep --dense-weight {dense_weight} (nDCG@5 {ndcg:.2}): no other weight ranks significantly better."),
         });
         let list = self.largest_list.as_ref().map(LargestList::sentence);
-        [list, self.against_full.last().map(Comparison::sentence), self.full_wins(), menu, fusion]
-            .into_iter()
-            .flatten()
-            .collect()
+        let comparison = self.against_full.last().map(Comparison::sentence);
+        [list, comparison, self.full_wins(), menu, fusion].into_iter().flatten().collect()
     }
 
     fn full_wins(&self) -> Option<String> {
@@ -254,16 +251,8 @@ mod tests {
 
     #[test]
     fn the_sizes_at_which_the_full_list_wins_are_named() {
-        let rows = [
-            (Arm::Full, 5, 38),
-            (Arm::Auto, 5, 30),
-            (Arm::Full, 10, 31),
-            (Arm::Auto, 10, 30),
-            (Arm::Full, 50, 9),
-            (Arm::Auto, 50, 30),
-        ];
-        let wins =
-            advice(&rows.map(|(strategy, size, right)| (strategy, size, None, right))).full_wins().unwrap();
+        let both = |(size, full)| [(Arm::Full, size, None, full), (Arm::Auto, size, None, 30)];
+        let wins = advice([(5, 38), (10, 31), (50, 9)].map(both).as_flattened()).full_wins().unwrap();
         assert!(wins.ends_with("more often right at 5, 10 tools (significantly at 5 tools)."), "{wins}");
     }
 

@@ -9,10 +9,8 @@ use super::score::{Score, score};
 use super::suite::{Case, Suite};
 use super::trial::{Arm, Outcome, Share, Slot, Sweep, Trial, Variant};
 use crate::base::text::head;
-use crate::chat::Role;
 use crate::machine::measure::{Reading, peak_memory_bytes};
-use crate::router::Finish;
-use crate::router::{Answer, Control, Options, Request, RouteError, Router, Strategy, Toolbox};
+use crate::router::{Answer, Control, Finish, Options, Request, RouteError, Router, Strategy, Toolbox};
 
 /// A budget that leaves the length of a menu to `top_k` or to the oracle.
 const NO_BUDGET: usize = 1 << 20;
@@ -39,16 +37,13 @@ impl Bench<'_> {
     pub fn attempt(&self, router: &mut Router, slot: Slot, case: &Case) -> Result<Attempt> {
         let wanted: Vec<_> =
             case.tools().iter().filter_map(|tool| self.tools.iter().position(|t| t == tool)).collect();
-        let request = Request {
-            conversation: case.messages.iter().cloned().collect(),
-            options: self.options(slot.variant, &wanted),
-        };
+        let request =
+            Request { conversation: case.conversation.clone(), options: self.options(slot.variant, &wanted) };
         let answered = router.answer(&self.toolbox, &request, Control::new(interrupt()));
-        let said = case.messages.iter().rfind(|message| message.role == Role::User);
         let mut trial = Trial {
             slot,
             tag: case.tag.clone(),
-            request: said.map_or("", |message| head(&message.content, REQUEST_BYTES)).into(),
+            request: head(case.conversation.request().unwrap_or_default(), REQUEST_BYTES).into(),
             expected: self.labels(case.tools()),
             called: Vec::new(),
             position: (wanted.len() == 1).then(|| wanted[0]),
@@ -79,14 +74,9 @@ impl Bench<'_> {
 
     fn options(&self, variant: Variant, wanted: &[usize]) -> Options {
         let base = Options { fresh: true, ..self.options.clone() };
-        let unbounded = Options {
-            strategy: Strategy::Menu,
-            budget: Some(NO_BUDGET),
-            top_k: variant.top_k,
-            ..base.clone()
-        };
+        let unbounded = Options { strategy: Strategy::Menu, budget: Some(NO_BUDGET), ..base.clone() };
         let strategy = match variant.strategy {
-            _ if variant.sweep == Sweep::TopK => return unbounded,
+            _ if variant.sweep == Sweep::TopK => return Options { top_k: variant.top_k, ..unbounded },
             Arm::Oracle if !wanted.is_empty() => {
                 return Options { oracle: Some(wanted.into()), phrases: [].into(), ..unbounded };
             }
@@ -106,19 +96,15 @@ impl Bench<'_> {
             trial.error = Some("the call was cut off; --max-tokens and --ctx set the limit".into());
         } else {
             let Score { right_tool, right_call } = score(case, &calls, catalog);
-            let is_shown = |&tool: &usize| {
-                record
-                    .menu
-                    .iter()
-                    .chain(&record.considered)
-                    .any(|name| name == self.toolbox.catalog().label(tool))
-            };
+            let offered = || record.menu.iter().chain(&record.considered);
+            let was_offered =
+                |&tool: &usize| offered().any(|name| name == self.toolbox.catalog().label(tool));
             (trial.right_tool, trial.right_call) = (Some(right_tool), right_call);
             trial.outcome = match right_tool {
                 true if right_call == Some(false) => Outcome::WrongArguments,
                 true => Outcome::Right,
                 false if wanted.is_empty() => Outcome::UnwantedCall,
-                false if !wanted.iter().all(is_shown) => Outcome::RetrievalMiss,
+                false if !wanted.iter().all(was_offered) => Outcome::RetrievalMiss,
                 false if calls.is_empty() => Outcome::NoCall,
                 false => Outcome::WrongTool,
             };

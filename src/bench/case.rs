@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
 use crate::catalog::Catalog;
-use crate::chat::Message;
+use crate::chat::Conversation;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Case {
     pub id: String,
     pub tag: Option<String>,
-    pub messages: Vec<Message>,
+    pub conversation: Conversation,
     /// In any order. Empty if no call is wanted.
     pub expect: Vec<Expected>,
 }

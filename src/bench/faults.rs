@@ -52,25 +52,20 @@ impl Faults {
                 && trial.outcome != Outcome::DoesNotFit
         };
         let trials: Vec<_> = trials.iter().copied().filter(counts).collect();
-        let strays = || {
-            trials
-                .iter()
-                .flat_map(|&trial| without(&trial.called, &trial.expected).map(move |tool| (tool, trial)))
-        };
-        let swaps = strays().flat_map(|(called, trial)| {
-            without(&trial.expected, &trial.called).map(move |wanted| ((wanted, called), trial))
+        let mut wrong_calls = Vec::new();
+        for &trial in &trials {
+            wrong_calls.extend(without(&trial.called, &trial.expected).map(|tool| (tool, trial)));
+        }
+        let swaps = wrong_calls.iter().flat_map(|(called, trial)| {
+            without(&trial.expected, &trial.called).map(move |wanted| ((wanted, called.clone()), *trial))
         });
-        let confused = tally(swaps).into_iter().map(|((wanted, called), cases, trials)| Confusion {
-            wanted: wanted.clone(),
-            called: called.clone(),
+        let confused = tally(swaps.collect()).map(|((wanted, called), cases, trials)| Confusion {
+            wanted,
+            called,
             cases,
             trials,
         });
-        let magnets = tally(strays()).into_iter().map(|(tool, cases, trials)| Magnet {
-            tool: tool.clone(),
-            cases,
-            trials,
-        });
+        let magnets = tally(wrong_calls).map(|(tool, cases, trials)| Magnet { tool, cases, trials });
         let cases = group(trials.iter().copied(), |&trial| Some(&trial.slot.case));
         Self {
             confused: confused.collect(),
@@ -80,18 +75,18 @@ impl Faults {
     }
 }
 
-fn without<'a>(tools: &'a [String], others: &'a [String]) -> impl Iterator<Item = &'a String> {
-    tools.iter().filter(|tool| !others.contains(tool))
+fn without(tools: &[String], others: &[String]) -> impl Iterator<Item = String> {
+    tools.iter().filter(|tool| !others.contains(tool)).cloned()
 }
 
 /// Each key with its numbers of cases and of trials.
-fn tally<'a, K: Ord + Copy>(found: impl Iterator<Item = (K, &'a Trial)>) -> Vec<(K, usize, usize)> {
+fn tally<K: Ord + Clone>(found: Vec<(K, &Trial)>) -> impl Iterator<Item = (K, usize, usize)> + use<K> {
     let count = |(key, found): (K, Vec<(K, &Trial)>)| {
         (key, found.iter().map(|(_, trial)| &trial.slot.case).collect::<BTreeSet<_>>().len(), found.len())
     };
-    let mut counts: Vec<_> = group(found, |&(key, _)| Some(key)).into_iter().map(count).collect();
+    let mut counts: Vec<_> = group(found, |(key, _)| Some(key.clone())).into_iter().map(count).collect();
     counts.sort_by_key(|&(_, cases, trials)| Reverse((cases, trials)));
-    counts
+    counts.into_iter()
 }
 
 fn always_wrong(trials: &[&Trial]) -> Option<AlwaysWrong> {

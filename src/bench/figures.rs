@@ -2,12 +2,12 @@
 //!
 //! The sample is the cases: repeats of a case are averaged, so they narrow no interval of accuracy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 
 use super::stats::{self, Estimate};
-use super::trial::{Outcome, Trial, group};
+use super::trial::{Outcome, Trial, Variant, group};
 use crate::router::{Prefix, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -36,9 +36,7 @@ pub enum Metric {
     EnergyInDoubt,
 }
 
-pub type Figures = BTreeMap<Metric, Estimate>;
-
-pub fn figures(trials: &[&Trial]) -> Figures {
+fn figures(trials: &[&Trial]) -> BTreeMap<Metric, Estimate> {
     let all = accuracy(trials).into_iter().chain(cost(trials)).chain(energy(trials));
     all.filter_map(|(metric, estimate)| Some((metric, estimate?))).collect()
 }
@@ -63,21 +61,20 @@ fn samples(trials: &[&Trial], value: impl Fn(&Trial) -> Option<f64>) -> Vec<Vec<
 }
 
 fn accuracy(trials: &[&Trial]) -> [(Metric, Option<Estimate>); 4] {
-    let (idle, calling): (Vec<&Trial>, Vec<&Trial>) =
+    let (no_call, calling): (Vec<&Trial>, Vec<&Trial>) =
         trials.iter().partition(|trial| trial.expected.is_empty());
     // Where only tools are labelled, the cases that want no call would be the whole sample.
     let has_arguments = calling.is_empty() || calling.iter().any(|trial| trial.right_call.is_some());
     let luck = |trial: &Trial| trial.right_tool.map(|_| stats::chance(trial.slot.size, trial.expected.len()));
     let chance = stats::mean(&samples(&calling, luck).concat()).filter(|&chance| chance < 1.0);
-    let corrected = rate(&calling, |trial| trial.right_tool).zip(chance);
+    let corrected = chance.and_then(|chance| {
+        Some(rate(&calling, |trial| trial.right_tool)?.map(|p| (p - chance) / (1.0 - chance)))
+    });
     [
         (Metric::RightTool, rate(trials, |trial| trial.right_tool)),
         (Metric::RightCall, rate(trials, |trial| trial.right_call).filter(|_| has_arguments)),
-        (
-            Metric::ChanceCorrected,
-            corrected.map(|(rate, chance)| rate.map(|p| (p - chance) / (1.0 - chance))),
-        ),
-        (Metric::UnwantedCalls, rate(&idle, |trial| trial.right_tool.map(|_| !trial.called.is_empty()))),
+        (Metric::ChanceCorrected, corrected),
+        (Metric::UnwantedCalls, rate(&no_call, |trial| trial.right_tool.map(|_| !trial.called.is_empty()))),
     ]
 }
 
@@ -88,11 +85,9 @@ fn cost(trials: &[&Trial]) -> Vec<(Metric, Option<Estimate>)> {
         let cases = sample(value);
         stats::quantile(&cases.concat(), share).map(|value| Estimate::point(value, cases.len()))
     };
+    let median = |value| stats::bootstrap(&sample(value), |ms| stats::quantile(ms, 0.5));
     vec![
-        (
-            Metric::LatencyP50Ms,
-            stats::bootstrap(&sample(|r| r.latency_ms.total), |ms| stats::quantile(ms, 0.5)),
-        ),
+        (Metric::LatencyP50Ms, median(|r| r.latency_ms.total)),
         (Metric::LatencyP95Ms, quantile(0.95, |r| r.latency_ms.total)),
         (Metric::RetrievalP50Ms, quantile(0.5, |r| r.latency_ms.retrieval)),
         (Metric::RetrievalP95Ms, quantile(0.95, |r| r.latency_ms.retrieval)),
@@ -124,6 +119,48 @@ fn energy(trials: &[&Trial]) -> [(Metric, Option<Estimate>); 4] {
     ]
 }
 
+/// One variant at one size, over all cases or those of one tag.
+#[derive(Serialize)]
+pub struct Cell {
+    #[serde(flatten)]
+    pub variant: Variant,
+    pub size: usize,
+    pub tag: Option<String>,
+    pub cases: usize,
+    pub outcomes: BTreeMap<Outcome, usize>,
+    pub metrics: BTreeMap<Metric, Estimate>,
+}
+
+impl Cell {
+    pub(super) fn of(variant: Variant, size: usize, tag: Option<String>, trials: &[&Trial]) -> Self {
+        let outcomes = group(trials, |trial| Some(trial.outcome));
+        Self {
+            variant,
+            size,
+            tag,
+            cases: trials.iter().map(|trial| &trial.slot.case).collect::<HashSet<_>>().len(),
+            outcomes: outcomes.into_iter().map(|(outcome, trials)| (outcome, trials.len())).collect(),
+            metrics: figures(trials),
+        }
+    }
+
+    pub fn count(&self, outcome: Outcome) -> usize {
+        self.outcomes.get(&outcome).copied().unwrap_or(0)
+    }
+
+    pub fn trials(&self) -> usize {
+        self.outcomes.values().sum()
+    }
+
+    pub fn never_fits(&self) -> bool {
+        self.count(Outcome::DoesNotFit) == self.trials()
+    }
+
+    pub fn value(&self, metric: Metric) -> Option<f64> {
+        self.metrics.get(&metric).map(|estimate| estimate.value)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::trial::{Arm, Share};
@@ -134,16 +171,11 @@ mod tests {
         let trials: Vec<_> = (0..10).map(|case| Trial::sample(Arm::Full, 5, case, case < 6)).collect();
         let once = figures(&trials.iter().collect::<Vec<_>>());
         let thrice = figures(&trials.iter().cycle().take(30).collect::<Vec<_>>());
-        assert_eq!(
-            (once[&Metric::RightTool].value, once[&Metric::RightTool]),
-            (0.6, thrice[&Metric::RightTool])
-        );
+        assert_eq!(once[&Metric::RightTool].value, 0.6);
+        assert_eq!(once[&Metric::RightTool], thrice[&Metric::RightTool]);
         assert!((once[&Metric::ChanceCorrected].value - 0.5).abs() < 1e-9);
-        assert!(
-            [Metric::RightCall, Metric::UnwantedCalls, Metric::Joules]
-                .iter()
-                .all(|metric| !once.contains_key(metric))
-        );
+        let unmeasured = [Metric::RightCall, Metric::UnwantedCalls, Metric::Joules];
+        assert!(unmeasured.iter().all(|metric| !once.contains_key(metric)));
     }
 
     #[test]

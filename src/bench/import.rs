@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::suite::{MAX_FILE_BYTES, json_objects};
@@ -36,29 +36,23 @@ impl Import {
         for file in files {
             let name = file.file_name().unwrap_or_default();
             let category = name.to_string_lossy();
-            let category = category
-                .split_once("_v")
-                .and_then(|(_, rest)| rest.split_once('_'))
-                .map_or(&*category, |(_, rest)| rest);
+            let after_version = category.split_once("_v").and_then(|(_, rest)| rest.split_once('_'));
+            let category = after_version.map_or(&*category, |(_, rest)| rest);
             let tag = category.trim_end_matches(".jsonl").trim_end_matches(".json");
             let questions = objects(file)?;
-            let mut truths = HashMap::new();
-            if !tag.contains("irrelevance") {
+            let (mut truths, wants_no_call) = (HashMap::new(), tag.contains("irrelevance"));
+            if !wants_no_call {
                 let path = answers.map_or(file.with_file_name("possible_answer"), Path::to_owned).join(name);
-                let answers =
-                    objects(&path).context("the answers are needed; --answers names their folder")?;
-                truths.extend(
-                    answers
-                        .into_iter()
-                        .map(|(_, answer)| (answer["id"].to_string(), answer["ground_truth"].clone())),
-                );
+                for (_, answer) in
+                    objects(&path).context("the answers are needed; --answers names their folder")?
+                {
+                    truths.insert(answer["id"].to_string(), answer["ground_truth"].clone());
+                }
             }
             for (place, question) in questions {
                 let is_question = question["id"].is_string() && question["question"].is_array();
                 ensure!(is_question, "{}, {place}: a BFCL question has `id` and `question`", file.display());
-                let truth = truths
-                    .remove(&question["id"].to_string())
-                    .or(tag.contains("irrelevance").then(|| json!([])));
+                let truth = truths.remove(&question["id"].to_string()).or(wants_no_call.then(|| json!([])));
                 match import.case(&question, truth, tag) {
                     Ok(case) => import.cases.push(case),
                     Err(reason) => *import.skipped.entry(reason).or_default() += 1,
@@ -111,17 +105,10 @@ impl Import {
         let cases: String = self.cases.iter().map(|case| format!("{case}\n")).collect();
         let tools = serde_json::to_string_pretty(&self.tools)? + "\n";
         let files = [("tools.json", &*tools), ("cases.jsonl", &cases), ("SOURCE.md", SOURCE)];
-        for (name, _) in files {
-            ensure!(
-                !folder.join(name).exists(),
-                "{} already has {name}; choose another --out",
-                folder.display()
-            );
+        if let Some((name, _)) = files.iter().find(|(name, _)| folder.join(name).exists()) {
+            bail!("{} already has {name}; choose another --out", folder.display());
         }
-        files.iter().try_for_each(|(name, text)| {
-            write_atomically(&folder.join(name), text.as_bytes())
-                .with_context(|| format!("cannot write {name} in {}", folder.display()))
-        })
+        files.iter().try_for_each(|(name, text)| write_atomically(&folder.join(name), text.as_bytes()))
     }
 }
 

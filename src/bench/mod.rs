@@ -7,7 +7,6 @@
 mod advice;
 mod attempt;
 mod case;
-mod cell;
 mod faults;
 pub mod figures;
 pub mod import;

@@ -105,18 +105,19 @@ impl Design {
             return vec![order];
         }
         let most_targets = (self.sizes[0] as f64 * TARGET_SHARE).ceil() as usize;
-        let (mut idle, mut calling): (Vec<_>, Vec<_>) =
+        let (mut no_call, mut calling): (Vec<_>, Vec<_>) =
             order.into_iter().partition(|&case| suite.cases[case].expect.is_empty());
-        let idle_share = idle.len() as f64 / suite.cases.len() as f64;
+        let no_call_share = no_call.len() as f64 / suite.cases.len() as f64;
         let quota = limit.div_ceil(self.catalogs.unwrap_or(MIN_CATALOGS));
-        let (mut groups, mut dealt, mut dealt_idle) = (Vec::new(), 0, 0);
+        let (mut groups, mut dealt, mut dealt_no_call) = (Vec::new(), 0, 0);
         while dealt < limit && self.catalogs.is_none_or(|most| groups.len() < most) {
             let (mut group, mut targets) = (Vec::new(), BTreeSet::new());
             while group.len() < quota.min(limit - dealt) {
-                let idle_is_due = (dealt_idle as f64 + 0.5) <= idle_share * (dealt + group.len() + 1) as f64;
+                let no_call_is_due =
+                    (dealt_no_call as f64 + 0.5) <= no_call_share * (dealt + group.len() + 1) as f64;
                 let fits = |&case: &usize| suite.cases[case].tools().union(&targets).count() <= most_targets;
-                if let Some(case) = idle.pop_if(|_| idle_is_due) {
-                    dealt_idle += 1;
+                if let Some(case) = no_call.pop_if(|_| no_call_is_due) {
+                    dealt_no_call += 1;
                     group.push(case);
                 } else if let Some(at) = calling.iter().position(fits) {
                     targets.extend(suite.cases[calling[at]].tools());
@@ -188,13 +189,8 @@ mod tests {
     use super::*;
 
     fn design(seed: u64) -> Design {
-        Design {
-            sizes: vec![5, 10, 25, 70],
-            strategies: vec![Arm::Full],
-            limit: 20,
-            seed,
-            ..Design::default()
-        }
+        let (sizes, strategies) = (vec![5, 10, 25, 70], vec![Arm::Full]);
+        Design { sizes, strategies, limit: 20, seed, ..Design::default() }
     }
 
     fn closeness(a: usize, b: usize) -> f32 {
@@ -209,11 +205,8 @@ mod tests {
             assert_eq!(stages, design(seed).stages(&suite, closeness));
             assert_ne!(stages, design(seed + 1).stages(&suite, closeness));
             let cases_at = |size| -> BTreeSet<_> {
-                stages
-                    .iter()
-                    .filter(|stage| stage.tools.len() == size)
-                    .flat_map(|stage| &stage.cases)
-                    .collect()
+                let of_size = stages.iter().filter(|stage| stage.tools.len() == size);
+                of_size.flat_map(|stage| &stage.cases).collect()
             };
             assert_eq!(cases_at(5).len(), 20);
             assert!([10, 25, 70].into_iter().all(|size| cases_at(size) == cases_at(5)));

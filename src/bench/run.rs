@@ -3,7 +3,8 @@
 //! Strategies take turns in short blocks. Each block starts with only the prefixes that an idle daemon
 //! would have made, so no request finds a menu that it left behind under another strategy, size or repeat.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,8 +18,11 @@ use super::suite::Suite;
 use super::trial::{Arm, Slot, Sweep, Variant, group};
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
-use crate::llm::{Lane, Prefixes};
+use crate::llm::{EngineSettings, Lane, Prefixes};
+use crate::machine::board::Root;
 use crate::machine::measure::millis;
+use crate::models::Llm;
+use crate::policy::Threshold;
 use crate::retrieval::Persist;
 use crate::router::{Control, Indexer, Options, Request, Router, Strategy};
 
@@ -65,23 +69,31 @@ pub fn planned_trials(stages: &[Stage], suite: &Suite, settings: &Settings) -> u
 /// A case with the stage's commonest system prompt, and if possible one that wants a call.
 fn typical_case(stage: &Stage, suite: &Suite) -> usize {
     let system = |&case: &usize| {
-        Some(system_prompt(&suite.cases[case].messages).map(|m| &m.content).collect::<Vec<_>>())
+        Some(Vec::from_iter(suite.cases[case].conversation.system().iter().map(|m| &m.content)))
     };
     let alike =
         group(stage.cases.iter().copied(), system).into_values().max_by_key(Vec::len).unwrap_or_default();
     alike.into_iter().min_by_key(|&case| suite.cases[case].expect.is_empty()).unwrap_or(0)
 }
 
-fn system_prompt(messages: &[Message]) -> impl Iterator<Item = &Message> {
-    messages.iter().take_while(|message| message.role == Role::System)
+/// What a run measures, and the settings that its results depend on.
+pub struct Rig {
+    /// None of them is loaded yet. Without any, retrieval is measured alone.
+    pub llms: Vec<(Llm, EngineSettings)>,
+    pub indexer: Indexer,
+    pub options: Options,
+    pub root: Root,
+    pub thresholds: Vec<Threshold>,
+    pub value_files: Vec<PathBuf>,
+    /// The limits on memory and context that the user set, by name.
+    pub limits: BTreeMap<String, serde_json::Value>,
 }
 
 pub struct Runner<'a> {
     model: &'a str,
     router: Router,
     suite: &'a Suite,
-    indexer: &'a Indexer,
-    options: &'a Options,
+    rig: &'a Rig,
     store: &'a mut Store,
     /// The prefixes of single tools, which serve one stage after another.
     tool_prefixes: Prefixes,
@@ -91,21 +103,14 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(
-        model: &'a str,
-        router: Router,
-        suite: &'a Suite,
-        indexer: &'a Indexer,
-        options: &'a Options,
-        store: &'a mut Store,
-    ) -> Self {
+    pub fn new(model: &'a str, router: Router, suite: &'a Suite, rig: &'a Rig, store: &'a mut Store) -> Self {
         let (tool_prefixes, warm_ms) = Default::default();
         let progress = Progress::new(model, 0.0);
-        Self { model, router, suite, indexer, options, store, tool_prefixes, warm_ms, progress }
+        Self { model, router, suite, rig, store, tool_prefixes, warm_ms, progress }
     }
 
     /// Runs the trials that the store lacks.
-    pub fn run(mut self, stages: &[Stage]) -> Result<()> {
+    pub fn run(mut self, stages: &'a [Stage]) -> Result<()> {
         let done: HashSet<Slot> = self.store.results.trials.iter().map(|trial| trial.slot.clone()).collect();
         let mut pending: Vec<_> = stages.iter().map(|stage| (stage, self.pending(stage, &done))).collect();
         pending.retain(|(_, blocks)| !blocks.is_empty());
@@ -148,23 +153,19 @@ impl<'a> Runner<'a> {
         blocks(stage, self.suite, self.settings()).into_iter().filter_map(rest).collect()
     }
 
-    fn bench<'s>(&self, stage: &'s Stage) -> Result<Bench<'s>>
-    where
-        'a: 's,
-    {
+    fn bench(&self, stage: &'a Stage) -> Result<Bench<'a>> {
         let _busy = self.router.meter().begin();
         let tools = stage.tools.iter().map(|&tool| self.suite.catalog.tools()[tool].clone()).collect();
         let toolbox =
-            self.indexer.toolbox(Arc::new(Catalog::new(tools)?), Persist::MemoryOnly, interrupt())?;
+            self.rig.indexer.toolbox(Arc::new(Catalog::new(tools)?), Persist::MemoryOnly, interrupt())?;
         self.router.planner().catalog_tokens(&toolbox)?;
-        Ok(Bench { suite: self.suite, tools: &stage.tools, toolbox, options: self.options })
+        Ok(Bench { suite: self.suite, tools: &stage.tools, toolbox, options: &self.rig.options })
     }
 
-    fn stage(&mut self, stage: &Stage, blocks: &[Block]) -> Result<()> {
+    fn stage(&mut self, stage: &'a Stage, blocks: &[Block]) -> Result<()> {
         let bench = self.bench(stage)?;
-        let conversation =
-            self.suite.cases[typical_case(stage, self.suite)].messages.iter().cloned().collect();
-        let typical = &Request { conversation, options: self.options.clone() };
+        let conversation = self.suite.cases[typical_case(stage, self.suite)].conversation.clone();
+        let typical = &Request { conversation, options: self.rig.options.clone() };
         self.router.caller().keep_prefixes(Lane::Full, &Prefixes::default());
         if self.is_warmed(stage, blocks) {
             self.warm_tools(&bench, stage, typical)?;
@@ -214,11 +215,10 @@ impl<'a> Runner<'a> {
 
     /// An untimed request of no case. It pages the weights in, and caches what every prompt starts with.
     fn rehearse(&mut self, bench: &Bench, stage: &Stage) {
-        let typical = &self.suite.cases[typical_case(stage, self.suite)].messages;
-        let conversation =
-            system_prompt(typical).cloned().chain([Message::new(Role::User, "Hello")]).collect();
+        let system = self.suite.cases[typical_case(stage, self.suite)].conversation.system();
+        let conversation = system.iter().cloned().chain([Message::new(Role::User, "Hello")]).collect();
         let options =
-            Options { strategy: Strategy::Auto, max_tokens: 1, fresh: true, ..self.options.clone() };
+            Options { strategy: Strategy::Auto, max_tokens: 1, fresh: true, ..self.rig.options.clone() };
         _ = self.router.answer(&bench.toolbox, &Request { conversation, options }, Control::new(interrupt()));
     }
 

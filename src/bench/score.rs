@@ -91,7 +91,7 @@ mod tests {
             Call { name: tool.name.clone(), server: tool.server.clone(), arguments: arguments.clone() }
         };
         let expect = labels.iter().map(expected).collect();
-        let case = Case { id: "a".into(), tag: None, messages: Vec::new(), expect };
+        let case = Case { id: "a".into(), tag: None, conversation: Default::default(), expect };
         let score = score(&case, &calls.iter().map(call).collect::<Vec<_>>(), &catalog);
         (score.right_tool, score.right_call)
     }
@@ -113,11 +113,8 @@ mod tests {
             (json!({"a": [[{"x": [1, 2], "y": [""]}]]}), json!({"a": [{"x": 2}]}), true),
             (json!({"a": [{"x": [1]}]}), json!({"a": {"x": 3}}), false),
         ] {
-            assert_eq!(
-                judge(&[(0, labels.clone())], &[(0, given.clone())]),
-                (true, Some(right)),
-                "{labels} {given}"
-            );
+            let score = judge(&[(0, labels.clone())], &[(0, given.clone())]);
+            assert_eq!(score, (true, Some(right)), "{labels} {given}");
         }
     }
 

@@ -1,6 +1,6 @@
 //! A whole run: its models, its settings and its folder, with retrieval first and then each model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::plan::{Design, Stage};
 use super::progress::interrupt;
 use super::ranking;
+pub use super::run::Rig;
 use super::run::{Runner, planned_trials};
 use super::store::{Header, Settings, Sitting, Store};
 use super::suite::Suite;
@@ -17,28 +18,13 @@ use crate::base::digest::Digest;
 use crate::base::settings::Usage;
 use crate::callers::Local;
 use crate::llm::EngineSettings;
-use crate::machine::board::Root;
 use crate::machine::measure::{Conditions, Meter, Setup};
 use crate::models::Llm;
-use crate::policy::Threshold;
 use crate::retrieval::{Fusion, Persist};
-use crate::router::{Indexer, Options, Toolbox};
+use crate::router::Toolbox;
 
 /// Runs without `--out` go under this folder, each in one named for its settings.
 const DEFAULT_FOLDER: &str = "bench-results";
-
-/// What a run measures, and the settings that its results depend on.
-pub struct Rig {
-    /// None of them is loaded yet. Without any, retrieval is measured alone.
-    pub llms: Vec<(Llm, EngineSettings)>,
-    pub indexer: Indexer,
-    pub options: Options,
-    pub root: Root,
-    pub thresholds: Vec<Threshold>,
-    pub value_files: Vec<PathBuf>,
-    /// The limits on memory and context that the user set, by name.
-    pub limits: BTreeMap<String, Value>,
-}
 
 pub struct Session {
     rig: Rig,
@@ -66,6 +52,7 @@ impl Session {
             "every case needs too many tools for a catalog of {}; start --sizes higher",
             design.sizes[0]
         );
+        let checksums = llms.iter().map(|(llm, _)| Ok((llm.name.clone(), llm.sha256()?)));
         let settings = Settings {
             suite_sha256: suite.digest().to_string(),
             policy_sha256: policy_digest(&rig, &toolbox).to_string(),
@@ -76,10 +63,7 @@ impl Session {
             top_k: options.top_k,
             max_tokens: options.max_tokens,
             warm,
-            models: llms
-                .iter()
-                .map(|(llm, _)| Ok((llm.name.clone(), llm.sha256()?)))
-                .collect::<Result<_>>()?,
+            models: checksums.collect::<Result<_>>()?,
             platform: platform(&rig)?,
         };
         let folder = out.map_or(PathBuf::from(DEFAULT_FOLDER).join(settings.fingerprint()?), Path::to_owned);
@@ -110,9 +94,8 @@ impl Session {
         ranking::run(&self.suite, &self.toolbox, &mut self.store)?;
         for (llm, engine) in self.rig.llms.clone() {
             let results = &self.store.results;
-            if results.trials.iter().filter(|trial| trial.slot.model == llm.name).count()
-                < results.header.planned_trials
-            {
+            let done = results.trials.iter().filter(|trial| trial.slot.model == llm.name).count();
+            if done < results.header.planned_trials {
                 self.run_model(&llm, &engine)?;
             }
         }
@@ -122,9 +105,7 @@ impl Session {
     fn announce(&self) {
         let results = &self.store.results;
         let (suite, tools, folder) = (&self.suite.name, self.suite.catalog.len(), results.folder.display());
-        let mut cases: Vec<_> = self.stages.iter().flat_map(|stage| &stage.cases).collect();
-        cases.sort();
-        cases.dedup();
+        let cases: HashSet<_> = self.stages.iter().flat_map(|stage| &stage.cases).collect();
         let (done, planned) = (results.trials.len(), results.header.planned_trials * self.rig.llms.len());
         let work = match planned {
             0 => "retrieval alone".into(),
@@ -143,15 +124,7 @@ impl Session {
             ..Setup::default()
         })?;
         let router = Local::router(llm, engine, Meter::start(&self.rig.root))?;
-        let runner = Runner::new(
-            &llm.name,
-            router,
-            &self.suite,
-            &self.rig.indexer,
-            &self.rig.options,
-            &mut self.store,
-        );
-        let ran = runner.run(&self.stages);
+        let ran = Runner::new(&llm.name, router, &self.suite, &self.rig, &mut self.store).run(&self.stages);
         if let Some(sitting) = self.store.results.header.sittings.last_mut() {
             sitting.after = Some(Conditions::capture(&self.rig.root, setup));
         }
@@ -162,11 +135,8 @@ impl Session {
         let header = &mut self.store.results.header;
         let setup = Setup { seed: header.settings.design.seed, ..setup };
         let before = Conditions::capture(&self.rig.root, setup.clone());
-        header.sittings.push(Sitting {
-            started: format!("{:.0}", jiff::Timestamp::now()),
-            before,
-            after: None,
-        });
+        let started = format!("{:.0}", jiff::Timestamp::now());
+        header.sittings.push(Sitting { started, before, after: None });
         self.store.save_header().map(|()| setup)
     }
 }

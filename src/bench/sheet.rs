@@ -6,9 +6,10 @@ use tracing::warn;
 
 use super::case::{Case, Expected, find_tool};
 use crate::catalog::Catalog;
-use crate::chat::{Message, Role};
+use crate::chat::Conversation;
 
 const DELIMITERS: [u8; 4] = *b"|\t;,";
+const BETWEEN_TOOLS: [char; 5] = [',', ';', '+', '|', '\n'];
 const REQUEST_HEADINGS: [&str; 6] = ["request", "query", "prompt", "question", "utterance", "text"];
 const TOOL_HEADINGS: [&str; 5] = ["tool", "toolname", "expected", "expectedtool", "function"];
 const NO_TOOL: [&str; 4] = ["", "none", "-", "n/a"];
@@ -47,13 +48,13 @@ struct Columns {
 
 /// Reads rows of a request and its tool. The delimiter is the one that makes sense of the most rows.
 pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
-    let sense = |rows: &Vec<Row>| {
+    let plausibility = |rows: &Vec<Row>| {
         let head = || rows.iter().take(HEAD_ROWS).filter(|row| row.cells.len() > 1);
         let labelled = head().filter(|row| row.cells.iter().any(|cell| names_tools(cell, catalog)));
         (head().any(|row| row.as_header().is_some()), labelled.count(), head().count())
     };
     let readings = DELIMITERS.iter().map(|&delimiter| rows(text, delimiter)).collect::<Result<Vec<_>>>()?;
-    let rows = readings.into_iter().max_by_key(sense).unwrap_or_default();
+    let rows = readings.into_iter().max_by_key(plausibility).unwrap_or_default();
     let header =
         rows.iter().take(HEAD_ROWS).enumerate().find_map(|(at, row)| Some((row.as_header()?, at + 1)));
     let (columns, start) = header.map_or_else(|| without_header(&rows, catalog), Ok)?;
@@ -67,7 +68,7 @@ pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
         Ok(Case {
             id: format!("line {}", row.line),
             tag: columns.tag.map(|tag| row.cell(tag).to_owned()).filter(|tag| !tag.is_empty()),
-            messages: vec![Message::new(Role::User, request)],
+            conversation: Conversation::of(request),
             expect: tools.into_iter().map(|tool| Expected { tool, arguments: None }).collect(),
         })
     };
@@ -126,12 +127,9 @@ fn tools(cell: &str, catalog: &Catalog) -> Result<Vec<usize>> {
     match find(cell) {
         Ok(tool) => Ok(vec![tool]),
         Err(_) if NO_TOOL.contains(&&*cell.to_lowercase()) => Ok(Vec::new()),
-        Err(_) => cell
-            .split([',', ';', '+', '|', '\n'])
-            .map(str::trim)
-            .filter(|name| !name.is_empty())
-            .map(find)
-            .collect(),
+        Err(_) => {
+            cell.split(BETWEEN_TOOLS).map(str::trim).filter(|name| !name.is_empty()).map(find).collect()
+        }
     }
 }
 
@@ -144,7 +142,7 @@ pub fn write(rows: &[Value]) -> Result<Vec<u8>> {
     for row in rows {
         writer.write_record(keys.iter().map(|key| match &row[key] {
             Value::Null => String::new(),
-            Value::String(text) => inert(text),
+            Value::String(text) => without_formulas(text),
             other => other.to_string(),
         }))?;
     }
@@ -152,7 +150,7 @@ pub fn write(rows: &[Value]) -> Result<Vec<u8>> {
 }
 
 /// A spreadsheet may split at semicolons or tabs instead of commas, so each such part is guarded.
-fn inert(text: &str) -> String {
+fn without_formulas(text: &str) -> String {
     let guarded = |part: &str| {
         let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
         format!("{}{part}", if start.starts_with(['=', '+', '-', '@']) { "'" } else { "" })
@@ -172,7 +170,7 @@ mod tests {
         let names = |case: &Case| case.expect.iter().map(|call| catalog.label(call.tool).into()).collect();
         Ok(cases(text, &catalog)?
             .iter()
-            .map(|case| (case.messages[0].content.clone(), names(case)))
+            .map(|case| (case.conversation[0].content.clone(), names(case)))
             .collect())
     }
 

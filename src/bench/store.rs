@@ -151,9 +151,8 @@ impl Store {
     }
 
     pub fn save_header(&self) -> Result<()> {
-        let path = self.results.folder.join(HEADER);
         let json = serde_json::to_vec_pretty(&Versioned { version: VERSION, body: &self.results.header })?;
-        write_atomically(&path, &json).with_context(|| format!("cannot write {}", path.display()))
+        write_atomically(&self.results.folder.join(HEADER), &json)
     }
 
     pub fn add_trial(&mut self, trial: Trial) -> Result<()> {

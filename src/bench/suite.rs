@@ -75,7 +75,7 @@ impl Suite {
     /// Changes whenever a tool, a request or a label does.
     pub fn digest(&self) -> Digest {
         let cases = self.cases.iter().map(|case| {
-            let messages: Vec<_> = case.messages.iter().map(Message::to_json).collect();
+            let messages: Vec<_> = case.conversation.iter().map(Message::to_json).collect();
             let expect: Vec<_> = case.expect.iter().map(|call| (call.tool, &call.arguments)).collect();
             json!([case.id, case.tag, messages, expect]).to_string()
         });
@@ -120,7 +120,7 @@ fn json_case(value: &Value, place: &str, catalog: &Catalog) -> Result<Case> {
     Ok(Case {
         id: word("id").unwrap_or(place.into()),
         tag: word("tag"),
-        messages: parse_messages(&value["messages"])?,
+        conversation: parse_messages(&value["messages"])?.into_iter().collect(),
         expect: expect.iter().map(|call| expected(call, catalog)).collect::<Result<_>>()?,
     })
 }

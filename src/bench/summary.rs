@@ -5,11 +5,10 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::advice::Advice;
-use super::cell::Cell;
 use super::faults::Faults;
-use super::figures::rate;
+use super::figures::{Cell, rate};
 use super::plan::NEEDLE_POSITIONS;
-use super::ranking::{self, Retrieval};
+use super::ranking::{self, Method, Retrieval};
 use super::stats::Estimate;
 use super::store::{Header, Results};
 use super::trial::{Arm, Sweep, Trial, group};
@@ -47,7 +46,7 @@ pub struct Needle {
 impl<'a> Summary<'a> {
     /// A summary of each model of each run, labelled by what tells them apart.
     pub fn of_runs(runs: &'a [Results]) -> Vec<Self> {
-        let (mut summaries, mut traits) = (Vec::new(), Vec::new());
+        let (mut summaries, mut attributes) = (Vec::new(), Vec::new());
         for run in runs {
             let models: Vec<_> =
                 run.header.settings.models.keys().map(|model| Some(model.as_str())).collect();
@@ -58,11 +57,11 @@ impl<'a> Summary<'a> {
                 if number == 0 {
                     summary.retrieval = ranking::summarise(&run.rankings);
                 }
-                traits.push(summary.traits(run));
+                attributes.push(summary.attributes(run));
                 summaries.push(summary);
             }
         }
-        for (summary, label) in summaries.iter_mut().zip(labels(&traits)) {
+        for (summary, label) in summaries.iter_mut().zip(labels(&attributes)) {
             summary.label = label;
         }
         summaries
@@ -90,18 +89,19 @@ impl<'a> Summary<'a> {
     }
 
     /// What may tell runs apart, the most telling first.
-    fn traits(&self, run: &Results) -> Vec<String> {
+    fn attributes(&self, run: &Results) -> Vec<String> {
         let settings = &self.header.settings;
         let platform = ["board", "power_mode", "device"].map(|key| {
             settings.platform.get(key).and_then(|value| value.as_str()).unwrap_or_default().to_owned()
         });
         let folder = run.folder.file_name().unwrap_or_default().to_string_lossy().into();
         let rest = [self.header.suite.clone(), folder, run.folder.display().to_string()];
-        [self.model.unwrap_or(&settings.embedder).to_owned()]
-            .into_iter()
-            .chain(platform)
-            .chain(rest)
-            .collect()
+        [&[self.model.unwrap_or(&settings.embedder).to_owned()][..], &platform, &rest].concat()
+    }
+
+    /// The retrieval method of the run's own requests, if that is a weighted one.
+    pub fn method_in_use(&self) -> Option<Method> {
+        self.header.settings.dense_weight.map(Method::Weighted)
     }
 
     /// The cells of a sweep, over all cases.
@@ -117,21 +117,19 @@ impl<'a> Summary<'a> {
     }
 }
 
-/// Joins the traits that differ, up to the first that leaves no two labels alike.
-fn labels(traits: &[Vec<String>]) -> Vec<String> {
-    let mut labels: Vec<Vec<&str>> = vec![Vec::new(); traits.len()];
+/// Joins the attributes that differ, up to the first that leaves no two labels alike.
+fn labels(attributes: &[Vec<String>]) -> Vec<String> {
+    let mut labels: Vec<Vec<&str>> = vec![Vec::new(); attributes.len()];
     let distinct = |labels: &[Vec<&str>]| labels.iter().collect::<HashSet<_>>().len();
-    for at in 0..traits.first().map_or(0, Vec::len) {
+    for at in 0..attributes.first().map_or(0, Vec::len) {
         let longer: Vec<_> =
-            labels.iter().zip(traits).map(|(label, own)| [&label[..], &[&*own[at]]].concat()).collect();
+            labels.iter().zip(attributes).map(|(label, own)| [&label[..], &[&*own[at]]].concat()).collect();
         if at == 0 || distinct(&longer) > distinct(&labels) {
             labels = longer;
         }
     }
-    labels
-        .into_iter()
-        .map(|parts| parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", "))
-        .collect()
+    labels.iter_mut().for_each(|parts| parts.retain(|part| !part.is_empty()));
+    labels.iter().map(|parts| parts.join(", ")).collect()
 }
 
 fn cells(trials: &[&Trial], largest: Option<usize>) -> Vec<Cell> {
@@ -158,13 +156,8 @@ fn needle(trials: &[&Trial]) -> Vec<Needle> {
         Some((size, (position * NEEDLE_POSITIONS).checked_div(size)?))
     };
     let places = group(trials.iter().copied(), place).into_iter();
-    places
-        .map(|((size, fifth), trials)| Needle {
-            size,
-            fifth,
-            right_tool: rate(&trials, |trial| trial.right_tool),
-        })
-        .collect()
+    let right_tool = |trials: Vec<&Trial>| rate(&trials, |trial| trial.right_tool);
+    places.map(|((size, fifth), trials)| Needle { size, fifth, right_tool: right_tool(trials) }).collect()
 }
 
 #[cfg(test)]
@@ -174,20 +167,16 @@ mod tests {
 
     #[test]
     fn labels_hold_only_what_tells_runs_apart() {
-        let traits =
+        let attributes =
             [["m", "orin", "15W", "a"], ["m", "orin", "25W", "b"]].map(|run| run.map(String::from).to_vec());
-        assert_eq!(labels(&traits), ["m, 15W", "m, 25W"]);
-        assert_eq!(labels(&traits[..1]), ["m"]);
+        assert_eq!(labels(&attributes), ["m, 15W", "m, 25W"]);
+        assert_eq!(labels(&attributes[..1]), ["m"]);
     }
 
     #[test]
     fn a_list_that_does_not_fit_has_a_cell_and_no_accuracy() {
-        let trial = Trial {
-            outcome: Outcome::DoesNotFit,
-            right_tool: None,
-            record: None,
-            ..Trial::sample(Arm::Full, 9, 0, false)
-        };
+        let sample = Trial::sample(Arm::Full, 9, 0, false);
+        let trial = Trial { outcome: Outcome::DoesNotFit, right_tool: None, record: None, ..sample };
         let cells = cells(&[&trial], Some(9));
         assert!(cells[0].never_fits() && cells[0].metrics.is_empty());
     }

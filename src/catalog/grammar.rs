@@ -10,7 +10,6 @@ use std::panic::AssertUnwindSafe;
 
 use anyhow::Result;
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
-use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::keywords::{Kind, child, kind, place};
@@ -22,6 +21,8 @@ use super::{refs, validate};
 const MAX_LENGTH: u64 = 1024;
 const MAX_COUNT: u64 = 64;
 
+const INEXPRESSIBLE: &str = "not if then else contains minContains maxContains uniqueItems propertyNames \
+    dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties";
 const FORMATS: [&str; 10] =
     ["date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
@@ -34,7 +35,7 @@ pub struct GrammarSchema {
 }
 
 /// A keyword that decoding does not enforce.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Loosened {
     pub keyword: String,
     /// The JSON pointer of the subschema that holds it, in the normal schema.
@@ -44,13 +45,8 @@ pub struct Loosened {
 
 impl fmt::Display for Loosened {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "`{}` of {} is not enforced while decoding: {}",
-            self.keyword,
-            place(&self.path),
-            self.reason
-        )
+        let Self { keyword, path, reason } = self;
+        write!(f, "`{keyword}` of {} is not enforced while decoding: {reason}", place(path))
     }
 }
 
@@ -191,6 +187,7 @@ impl<'a> Rewriter<'a> {
 
     fn why_unsupported(&self, source: &Map<String, Value>, key: &str, value: &Value) -> Option<String> {
         let is_over = |limit| value.as_u64() > Some(limit);
+        let is_never_string = |kind: &Value| type_names(kind).all(|name| name != "string");
         let reason = match key {
             "allOf" | "anyOf" | "oneOf" | "$ref" | "patternProperties" | "minProperties"
             | "maxProperties"
@@ -202,29 +199,13 @@ impl<'a> Rewriter<'a> {
             "minItems" | "maxItems" | "minProperties" | "maxProperties" if is_over(MAX_COUNT) => {
                 "so large a bound is too costly"
             }
-            "format"
-                if source.get("type").is_some_and(|kind| type_names(kind).all(|name| name != "string")) =>
-            {
-                return None;
-            }
+            "format" if source.get("type").is_some_and(is_never_string) => return None,
             "format" if !FORMATS.iter().any(|format| value == format) => "the format is unknown",
             "pattern" if !validate::is_pattern(value) => {
                 "it is not a regular expression, and is never checked"
             }
             "oneOf" if source.contains_key("anyOf") => "it stands beside `anyOf`",
-            "not"
-            | "if"
-            | "then"
-            | "else"
-            | "contains"
-            | "minContains"
-            | "maxContains"
-            | "uniqueItems"
-            | "propertyNames"
-            | "dependentRequired"
-            | "dependentSchemas"
-            | "unevaluatedItems"
-            | "unevaluatedProperties" => "a grammar cannot express it",
+            _ if INEXPRESSIBLE.split(' ').any(|keyword| keyword == key) => "a grammar cannot express it",
             _ => return None,
         };
         Some(reason.to_owned())

@@ -71,7 +71,7 @@ impl Loader<'_> {
             }
             if path.is_dir() {
                 self.folder(&path, depth - 1, visited)?;
-            } else if format_of(&path).is_some() && path.is_file() {
+            } else if parser_for(&path).is_some() && path.is_file() {
                 match read(&path)? {
                     // Some other program's file, as opposed to a catalog with a mistake.
                     Contents { tools, fault: Some(fault), .. } if tools.is_empty() => {
@@ -101,28 +101,18 @@ impl Loader<'_> {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Format {
-    Json,
-    Yaml,
-}
-
-fn format_of(path: &Path) -> Option<Format> {
+fn parser_for(path: &Path) -> Option<fn(&str) -> Result<Contents>> {
     match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
-        "json" | "jsonl" | "ndjson" => Some(Format::Json),
-        "yaml" | "yml" => Some(Format::Yaml),
+        "json" | "jsonl" | "ndjson" => Some(parse::json),
+        "yaml" | "yml" => Some(parse::yaml),
         _ => None,
     }
 }
 
 fn read(path: &Path) -> Result<Contents> {
     let text = read_text(path, MAX_FILE_BYTES)?;
-    let sniffed = if text.trim_start().starts_with(['[', '{']) { Format::Json } else { Format::Yaml };
-    let contents = match format_of(path).unwrap_or(sniffed) {
-        Format::Json => parse::json(&text),
-        Format::Yaml => parse::yaml(&text),
-    };
-    contents.with_context(|| path.display().to_string())
+    let sniffed = if text.trim_start().starts_with(['[', '{']) { parse::json } else { parse::yaml };
+    parser_for(path).unwrap_or(sniffed)(&text).with_context(|| path.display().to_string())
 }
 
 /// If two files define different tools under one name and no server, each tool gets its file as its server.

@@ -11,6 +11,8 @@ use super::limits::{MAX_DEPTH, Unusable};
 use super::refs;
 use super::types::{has_type, parse_type, type_names};
 
+type Object = Map<String, Value>;
+
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 
 /// The normal form of any schema. It fails only on the limits of size and nesting.
@@ -19,12 +21,9 @@ pub fn normal_schema(schema: &Value) -> Result<Value> {
 }
 
 fn normalise(schema: &Value, repairs: &mut Vec<String>) -> Result<Value> {
-    match size(schema, MAX_DEPTH) {
-        None => bail!(Unusable(format!("the schema is nested more than {MAX_DEPTH} levels deep"))),
-        Some(bytes) if bytes > MAX_SCHEMA_BYTES => {
-            bail!(Unusable(format!("the schema is over the limit of {MAX_SCHEMA_BYTES} bytes")))
-        }
-        Some(_) => {}
+    let too_deep = || Unusable(format!("the schema is nested more than {MAX_DEPTH} levels deep"));
+    if size(schema, MAX_DEPTH).ok_or_else(too_deep)? > MAX_SCHEMA_BYTES {
+        bail!(Unusable(format!("the schema is over the limit of {MAX_SCHEMA_BYTES} bytes")));
     }
     let mut normaliser = Normaliser { repairs, has_refs: false };
     let mut normal = normaliser.schema(schema, "");
@@ -60,7 +59,7 @@ pub(super) fn arguments(schema: &Value, repairs: &mut Vec<String>) -> Result<Val
 }
 
 /// `{"city": {"type": "string"}}`, without the object schema around it.
-fn is_bare_properties(map: &Map<String, Value>) -> bool {
+fn is_bare_properties(map: &Object) -> bool {
     let is_schema = |value: &Value| value.is_object() || value.as_str().and_then(parse_type).is_some();
     let structural = |key: &str| matches!(kind(key), Kind::Schema | Kind::SchemaMap) || key.starts_with("x-");
     !map.is_empty()
@@ -128,15 +127,9 @@ impl Normaliser<'_> {
         node.into()
     }
 
-    fn keyword(
-        &mut self,
-        node: &mut Map<String, Value>,
-        source: &Map<String, Value>,
-        key: &str,
-        value: &Value,
-        path: &str,
-    ) {
+    fn keyword(&mut self, node: &mut Object, source: &Object, key: &str, value: &Value, path: &str) {
         let is_tuple = source.get("items").is_some_and(Value::is_array);
+        let is_set = |flag: &str| source.get(flag) == Some(&Value::Bool(true));
         let key = match (key, value) {
             // Without `$schema` and `$id`, every schema is one document of one draft.
             ("$schema" | "$id" | "$anchor" | "$dynamicAnchor" | "$vocabulary" | "nullable", _) => return,
@@ -147,12 +140,8 @@ impl Normaliser<'_> {
             ("items", Value::Array(_)) => "prefixItems",
             ("additionalItems", _) if is_tuple => "items",
             ("additionalItems", _) | ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_)) => return,
-            ("minimum", _) if source.get("exclusiveMinimum") == Some(&Value::Bool(true)) => {
-                "exclusiveMinimum"
-            }
-            ("maximum", _) if source.get("exclusiveMaximum") == Some(&Value::Bool(true)) => {
-                "exclusiveMaximum"
-            }
+            ("minimum", _) if is_set("exclusiveMinimum") => "exclusiveMinimum",
+            ("maximum", _) if is_set("exclusiveMaximum") => "exclusiveMaximum",
             ("dependencies", Value::Object(map)) if map.values().all(Value::is_array) => "dependentRequired",
             ("dependencies", _) => "dependentSchemas",
             ("type", _) => return self.types(node, source, value, path),
@@ -197,13 +186,7 @@ impl Normaliser<'_> {
         }
     }
 
-    fn types(
-        &mut self,
-        node: &mut Map<String, Value>,
-        source: &Map<String, Value>,
-        value: &Value,
-        path: &str,
-    ) {
+    fn types(&mut self, node: &mut Object, source: &Object, value: &Value, path: &str) {
         let names = match value {
             Value::String(name) => Some(name.clone()),
             // YAML reads an unquoted `null` in a list of types as a value.
@@ -217,16 +200,16 @@ impl Normaliser<'_> {
                 node.extend(parsed.into_iter().filter(|(key, _)| key == "type" || !source.contains_key(key)));
             }
             _ => {
-                let shown = value.to_string();
-                let shown = crate::base::text::head(&shown, 60);
+                let written = value.to_string();
+                let written = crate::base::text::head(&written, 60);
                 self.repairs
-                    .push(format!("type {shown} of {} is unknown, so any type is accepted", place(path)));
+                    .push(format!("type {written} of {} is unknown, so any type is accepted", place(path)));
             }
         }
     }
 
     /// No value satisfies an `enum` whose members all contradict `type`. The members say what was meant.
-    fn reconcile_enum(&mut self, node: &mut Map<String, Value>, path: &str) {
+    fn reconcile_enum(&mut self, node: &mut Object, path: &str) {
         let (Some(Value::Array(members)), Some(kind)) = (node.get("enum"), node.get("type")) else { return };
         let is_of_type = |member| type_names(kind).any(|name| has_type(member, name));
         if members.iter().filter(|member| !member.is_null()).any(is_of_type)
@@ -277,7 +260,7 @@ fn number(value: &Value) -> Option<Value> {
 }
 
 /// Draft 3 and many hand-written schemas mark `"required": true` on the property itself.
-fn lift_required(node: &mut Map<String, Value>, source: &Map<String, Value>) {
+fn lift_required(node: &mut Object, source: &Object) {
     let properties = source.get("properties").and_then(Value::as_object).into_iter().flatten();
     let marked: Vec<_> =
         properties.filter(|(_, schema)| schema["required"] == true).map(|(name, _)| json!(name)).collect();
@@ -288,7 +271,7 @@ fn lift_required(node: &mut Map<String, Value>, source: &Map<String, Value>) {
     }
 }
 
-fn allow_null(node: &mut Map<String, Value>) {
+fn allow_null(node: &mut Object) {
     if let Some(kind) = node.get_mut("type") {
         *kind = type_names(kind).filter(|&name| name != "null").chain(["null"]).collect();
     }

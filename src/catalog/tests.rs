@@ -246,30 +246,11 @@ fn awkward_schema() -> impl Strategy<Value = Value> {
         pattern format minimum maximum exclusiveMinimum multipleOf minLength maxLength minItems maxItems \
         additionalProperties patternProperties minProperties nullable dependencies id x-guidance a";
     let keyword = prop::sample::select(keywords.split(' ').collect::<Vec<_>>());
-    let leaves = json!([
-        null,
-        true,
-        false,
-        0,
-        3,
-        -1,
-        0.1,
-        1e30,
-        "str",
-        "object",
-        "array",
-        "int",
-        "a",
-        "(",
-        "#",
-        "#/$defs/a",
-        "#/properties/a",
-        "date",
-        [],
-        ["a"],
-        {}
-    ]);
-    prop::sample::select(leaves.as_array().unwrap().clone()).prop_recursive(4, 40, 5, move |inner| {
+    let plain = json!([null, true, false, 0, 3, -1, 0.1, 1e30]);
+    let texts =
+        json!(["str", "object", "array", "int", "a", "(", "#", "#/$defs/a", "#/properties/a", "date"]);
+    let leaves = [plain, texts, json!([[], ["a"], {}])].map(|list| list.as_array().unwrap().clone());
+    prop::sample::select(leaves.concat()).prop_recursive(4, 40, 5, move |inner| {
         let pairs = prop::collection::vec((keyword.clone(), inner.clone()), 0..5);
         prop_oneof![3 => pairs.prop_map(Value::from_iter), 1 => prop::collection::vec(inner, 0..3).prop_map(Value::from)]
     })

@@ -1,8 +1,8 @@
 //! Messages and calls, and how they are read from what clients send.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,9 +58,7 @@ impl Message {
 /// Results that carry a `tool_call_id` are put in the order of their calls.
 pub fn parse_messages(messages: &Value) -> Result<Vec<Message>> {
     let list = messages.as_array().context("`messages` must be an array")?;
-    if list.is_empty() {
-        bail!("`messages` is empty");
-    }
+    ensure!(!list.is_empty(), "`messages` is empty");
     in_call_order(list)
         .into_iter()
         .map(|(index, message)| parse_message(message).with_context(|| format!("messages[{index}]")))
@@ -82,14 +80,10 @@ fn in_call_order(list: &[Value]) -> Vec<(usize, &Value)> {
 }
 
 fn parse_message(message: &Value) -> Result<Message> {
-    if !message.is_object() {
-        bail!("a message must be an object with `role` and `content`");
-    }
+    ensure!(message.is_object(), "a message must be an object with `role` and `content`");
     let role =
         Role::deserialize(&message["role"]).ok().context("`role` must be system, user, assistant or tool")?;
-    if message["images"].as_array().is_some_and(|images| !images.is_empty()) {
-        bail!("images are not supported, only text");
-    }
+    ensure!(message["images"].as_array().is_none_or(Vec::is_empty), "images are not supported, only text");
     let calls = match &message["tool_calls"] {
         Value::Null => Vec::new(),
         Value::Array(calls) => calls.iter().map(parse_call).collect::<Result<_>>()?,
@@ -117,13 +111,12 @@ fn parse_call(call: &Value) -> Result<Call> {
     let function = call.get("function").unwrap_or(call);
     let name = function["name"].as_str().context("a tool call needs a `name`")?;
     let arguments = match &function["arguments"] {
-        Value::Null => Value::Object(Map::new()),
-        Value::String(text) if text.trim().is_empty() => Value::Object(Map::new()),
+        Value::Null => json!({}),
+        Value::String(text) if text.trim().is_empty() => json!({}),
         // A cut-off call stays as raw text, so that it cannot fail every later turn.
-        Value::String(text) => serde_json::from_str(text)
-            .ok()
-            .filter(Value::is_object)
-            .unwrap_or_else(|| Value::String(text.clone())),
+        Value::String(text) => {
+            serde_json::from_str(text).ok().filter(Value::is_object).unwrap_or(json!(text))
+        }
         other => other.clone(),
     };
     Ok(Call { name: name.to_owned(), server: function["server"].as_str().map(str::to_owned), arguments })

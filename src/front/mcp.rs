@@ -130,11 +130,8 @@ impl Front {
             find.budget.map(NonZeroUsize::get).or(self.options.budget).unwrap_or(DEFAULT_BUDGET_TOKENS);
         let options =
             Options { top_k: Some(top_k.min(MAX_TOOLS)), budget: Some(budget), ..self.options.clone() };
-        let found = router::search(
-            &self.planner,
-            &toolbox,
-            &Request { conversation: Conversation::of(find.query), options },
-        )?;
+        let request = Request { conversation: Conversation::of(find.query), options };
+        let mut found = router::search(&self.planner, &toolbox, &request)?;
         let mut tools = Vec::new();
         for tool in found.tools {
             let mut entry = json!({"name": tool.name, "server": tool.server});
@@ -146,13 +143,9 @@ impl Front {
             tools.push(entry);
         }
         let mut reply = json!({"tools": tools, "tokens": found.tokens});
-        let warnings: Vec<_> = found
-            .warnings
-            .into_iter()
-            .chain(self.absent_servers().map(|server| server.to_string()))
-            .collect();
-        if !warnings.is_empty() {
-            reply["warnings"] = warnings.into();
+        found.warnings.extend(self.absent_servers().map(|server| server.to_string()));
+        if !found.warnings.is_empty() {
+            reply["warnings"] = found.warnings.into();
         }
         Ok(reply)
     }

@@ -3,6 +3,8 @@
 //! Linux keeps both for each thread, and new threads inherit them, so they are set before any starts.
 
 use std::collections::BTreeSet;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::str::FromStr;
 use std::{io, mem};
 
@@ -58,6 +60,17 @@ pub fn set_niceness(niceness: i32) -> Result<()> {
     checked(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, niceness) }).with_context(|| {
         format!("--nice {niceness} would raise the priority, which needs root or CAP_SYS_NICE")
     })
+}
+
+/// Has the kernel kill the command's process when the thread that starts it ends, even if we are killed.
+pub fn end_with_parent(command: &mut Command) {
+    let ask_kernel = || {
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+        Ok(())
+    };
+    // SAFETY: `prctl` is safe to call between fork and exec.
+    unsafe { command.pre_exec(ask_kernel) };
 }
 
 fn checked(status: libc::c_int) -> io::Result<()> {

@@ -23,25 +23,13 @@ use tokio::time::timeout;
 
 use super::file::Program;
 use crate::base::sync::lock;
+use crate::machine::scheduling::end_with_parent;
 
 /// Lists the config files that the shortlists above this process have read.
 pub const ANCESTORS: &str = "SHORTLIST_MCP_ANCESTORS";
 /// What a program needs to run at all. Anything else must be in the entry's `env`.
-const INHERITED: [&str; 13] = [
-    "HOME",
-    "LANG",
-    "LC_ALL",
-    "LOGNAME",
-    "NODE_EXTRA_CA_CERTS",
-    "PATH",
-    "SHELL",
-    "SSL_CERT_DIR",
-    "SSL_CERT_FILE",
-    "TERM",
-    "TMPDIR",
-    "TZ",
-    "USER",
-];
+const INHERITED: &str =
+    "HOME LANG LC_ALL LOGNAME NODE_EXTRA_CA_CERTS PATH SHELL SSL_CERT_DIR SSL_CERT_FILE TERM TMPDIR TZ USER";
 const MAX_LINE_BYTES: u64 = 16 << 20;
 const STDERR_BYTES: usize = 8 << 10;
 const STDERR_LINES: usize = 3;
@@ -61,21 +49,14 @@ impl Child {
     pub fn spawn(program: &Program) -> Result<(Self, Pipes)> {
         let mut command = Command::new(&program.command);
         command.args(&program.arguments).env_clear().process_group(0);
-        command.envs(INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        command.envs(INHERITED.split(' ').filter_map(|name| Some((name, std::env::var_os(name)?))));
         command.envs(program.env.iter().cloned());
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         if let Some(folder) = &program.folder {
             anyhow::ensure!(folder.is_dir(), "its folder {} does not exist", folder.display());
             command.current_dir(folder);
         }
-        #[cfg(target_os = "linux")]
-        // SAFETY: prctl is async-signal-safe, and the closure touches no memory.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                Ok(())
-            });
-        }
+        end_with_parent(command.as_std_mut());
         let mut process = command.spawn().with_context(|| format!("cannot run `{}`", program.command))?;
         let group = process.id().context("it exited at once")? as libc::pid_t;
         let pipes = (process.stdin.take(), process.stdout.take(), process.stderr.take());

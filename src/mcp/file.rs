@@ -253,11 +253,8 @@ mod tests {
             let read =
                 read_as("a.json", json!({"servers": {"bad": bad, "good": {"command": "a"}}}).to_string());
             assert_eq!(read.entries.unwrap()[0].name, "good");
-            assert!(
-                read.warnings[0].contains(cause) && !read.warnings[0].contains("hush"),
-                "{:?}",
-                read.warnings
-            );
+            let warning = &read.warnings[0];
+            assert!(warning.contains(cause) && !warning.contains("hush"), "{warning}");
         }
     }
 

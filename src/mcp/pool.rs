@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{env, fmt, process};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rmcp::model::CallToolResult;
@@ -79,15 +79,8 @@ impl Pool {
             });
         }
         let (settings, stopped, handle) = (settings.clone(), Mutex::new(stopped), runtime.handle().clone());
-        Ok(Some(Arc::new(Self {
-            settings,
-            servers,
-            generation,
-            stop,
-            stopped,
-            handle,
-            runtime: Some(runtime),
-        })))
+        let pool = Self { settings, servers, generation, stop, stopped, handle, runtime: Some(runtime) };
+        Ok(Some(Arc::new(pool)))
     }
 
     /// Waits until each server is ready or down. One that lags far behind the others is left to join later.
@@ -204,11 +197,8 @@ fn entries(files: &[PathBuf]) -> Result<Vec<Entry>> {
     for path in files {
         for mut entry in file::read(path, &|name| env::var(name).ok(), &mut warnings)? {
             if entries.iter().any(|earlier| earlier.name == entry.name) {
-                warnings.push(format!(
-                    "{}: server {:?} is skipped: that name is taken",
-                    path.display(),
-                    entry.name
-                ));
+                let (path, name) = (path.display(), entry.name);
+                warnings.push(format!("{path}: server {name:?} is skipped: that name is taken"));
                 continue;
             }
             if let Endpoint::Stdio(program) = &mut entry.endpoint {
@@ -218,12 +208,9 @@ fn entries(files: &[PathBuf]) -> Result<Vec<Entry>> {
         }
     }
     warnings.iter().for_each(|warning| warn!("{warning}"));
-    ensure!(!entries.is_empty(), "--mcp names no server that can be used");
-    ensure!(
-        entries.len() <= MAX_SERVERS,
-        "--mcp names {} servers, and the limit is {MAX_SERVERS}",
-        entries.len()
-    );
+    let count = entries.len();
+    ensure!(count > 0, "--mcp names no server that can be used");
+    ensure!(count <= MAX_SERVERS, "--mcp names {count} servers, and the limit is {MAX_SERVERS}");
     Ok(entries)
 }
 
@@ -233,12 +220,9 @@ fn ancestors(files: &[PathBuf]) -> Result<String> {
     let mut ancestors = above.clone();
     for path in files {
         let real = path.canonicalize().unwrap_or(path.clone());
-        if above.lines().any(|ancestor| Path::new(ancestor) == real) {
-            bail!(
-                "{} lists the shortlist that reads it; keep the other servers in a file of their own",
-                path.display()
-            );
-        }
+        let is_repeated = above.lines().any(|ancestor| Path::new(ancestor) == real);
+        let cure = "keep the other servers in a file of their own";
+        ensure!(!is_repeated, "{} lists the shortlist that reads it; {cure}", path.display());
         ancestors += &format!("{}\n", real.display());
     }
     Ok(ancestors)

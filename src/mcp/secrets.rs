@@ -15,20 +15,8 @@ const HIDDEN: &str = "[hidden]";
 const MIN_BYTES: usize = 4;
 const MAX_MESSAGE_BYTES: usize = 600;
 /// Endings of the words that name a credential, as in `API_KEY`, `--token` or `accessToken`.
-const CREDENTIAL_WORDS: [&str; 12] = [
-    "key",
-    "keys",
-    "token",
-    "secret",
-    "password",
-    "passwd",
-    "pass",
-    "pat",
-    "auth",
-    "authorization",
-    "credentials",
-    "cookie",
-];
+const CREDENTIAL_WORDS: &str =
+    "key keys token secret password passwd pass pat auth authorization credentials cookie";
 
 #[derive(Clone, Default)]
 pub struct Secrets {
@@ -92,7 +80,8 @@ impl Secrets {
 
     /// One bounded line about the server, fit for a log or a page.
     pub fn message(&self, message: &str) -> String {
-        let hidden = self.values.iter().fold(message.to_owned(), |text, secret| secret.hide(&text));
+        let hidden =
+            self.values.iter().fold(message.to_owned(), |text, secret| text.replace(&secret.text, HIDDEN));
         text::head(hidden.trim(), MAX_MESSAGE_BYTES).replace(char::is_control, " ")
     }
 
@@ -105,7 +94,7 @@ impl Secrets {
         match value {
             Value::String(text) => {
                 for secret in self.values.iter().filter(|secret| secret.is_credential) {
-                    *text = secret.hide(text);
+                    *text = text.replace(&secret.text, HIDDEN);
                 }
             }
             Value::Array(items) => items.iter_mut().for_each(|item| self.scrub(item)),
@@ -115,16 +104,10 @@ impl Secrets {
     }
 }
 
-impl Secret {
-    fn hide(&self, text: &str) -> String {
-        text.replace(&self.text, HIDDEN)
-    }
-}
-
 /// Only the last word counts: `TOKEN_FILE` and `AUTH_MODE` are plain settings.
 fn names_credential(name: &str) -> bool {
     let name = name.trim().to_ascii_lowercase();
-    CREDENTIAL_WORDS.iter().any(|word| name.ends_with(word))
+    CREDENTIAL_WORDS.split(' ').any(|word| name.ends_with(word))
 }
 
 #[cfg(test)]

@@ -45,9 +45,14 @@ pub struct Server {
     /// Shared by the pool's servers. Counts the changes to their tools.
     generation: watch::Sender<u64>,
     relist: Arc<Notify>,
-    calls_begun: AtomicUsize,
-    calls_ended: AtomicUsize,
-    calls_answered: AtomicUsize,
+    calls: CallCounts,
+}
+
+#[derive(Default)]
+struct CallCounts {
+    begun: AtomicUsize,
+    ended: AtomicUsize,
+    answered: AtomicUsize,
 }
 
 /// Why a connection ended.
@@ -59,16 +64,8 @@ enum End {
 
 impl Server {
     pub fn new(entry: Entry, generation: watch::Sender<u64>) -> Self {
-        Self {
-            entry,
-            state: watch::Sender::new(State::Starting),
-            tools: watch::Sender::new([].into()),
-            generation,
-            relist: Arc::default(),
-            calls_begun: 0.into(),
-            calls_ended: 0.into(),
-            calls_answered: 0.into(),
-        }
+        let (state, (tools, relist, calls)) = (watch::Sender::new(State::Starting), Default::default());
+        Self { entry, state, tools, generation, relist, calls }
     }
 
     /// Runs until `stop`, and leaves no process behind.
@@ -82,10 +79,10 @@ impl Server {
     async fn keep_connected(self: &Arc<Self>, link: &mut Link, settings: &Settings) {
         let mut backoff = FIRST_BACKOFF;
         loop {
-            let (started, answered) = (Instant::now(), self.calls_answered.load(SeqCst));
+            let (started, answered) = (Instant::now(), self.calls.answered.load(SeqCst));
             let end = self.connection(link, settings).await;
             let was_stable = matches!(end, End::Crashed) && started.elapsed() >= STABLE_AFTER;
-            if was_stable || self.calls_answered.load(SeqCst) != answered {
+            if was_stable || self.calls.answered.load(SeqCst) != answered {
                 backoff = FIRST_BACKOFF;
             }
             match end {
@@ -149,7 +146,7 @@ impl Server {
     async fn follow(&self, peer: &Peer<RoleClient>, settings: &Settings) -> End {
         loop {
             _ = timeout(settings.probe_interval(), self.relist.notified()).await;
-            let ended_before = self.calls_ended.load(SeqCst);
+            let ended_before = self.calls.ended.load(SeqCst);
             match timeout(settings.start_timeout(), list_tools(peer)).await {
                 Ok(Ok(tools)) => self.update_tools(tools),
                 Ok(Err(error)) if error.downcast_ref().is_some_and(is_lost_connection) => {
@@ -157,7 +154,7 @@ impl Server {
                 }
                 Ok(Err(error)) => return End::Failed(error),
                 // The listing may be queued behind a slow call.
-                Err(_) if self.calls_begun.load(SeqCst) > ended_before => self.relist.notify_one(),
+                Err(_) if self.calls.begun.load(SeqCst) > ended_before => self.relist.notify_one(),
                 Err(_) => return End::Failed(anyhow!("it has stopped answering")),
             }
             sleep(RELIST_PAUSE).await;
@@ -208,8 +205,8 @@ impl Server {
         let ready = timeout_at(deadline, self.ready()).await.unwrap_or(Err("it is still starting".into()));
         let (peer, ended) =
             ready.map_err(|cause| CallError::NotSent(format!("server `{server}` is down: {cause}")))?;
-        self.calls_begun.fetch_add(1, SeqCst);
-        let _in_flight = InFlight(&self.calls_ended);
+        self.calls.begun.fetch_add(1, SeqCst);
+        let _in_flight = InFlight(&self.calls.ended);
         let call = peer.call_tool_once(CallToolRequestParams::new(name.to_owned()).with_arguments(arguments));
         let cause = match timeout_at(deadline, ended.run_until_cancelled(call)).await {
             Ok(Some(Ok(response))) => return self.accept(response),
@@ -247,7 +244,7 @@ impl Server {
     }
 
     fn accept(&self, response: CallToolResponse) -> Result<CallToolResult, CallError> {
-        self.calls_answered.fetch_add(1, SeqCst);
+        self.calls.answered.fetch_add(1, SeqCst);
         let CallToolResponse::Complete(result) = response else {
             return Err(CallError::Rejected(
                 "the tool needs further input or a task, which is not supported".into(),

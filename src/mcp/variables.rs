@@ -37,7 +37,7 @@ impl Variables<'_> {
     }
 
     fn value(&mut self, name: &str, in_env: bool) -> Result<Option<String>> {
-        let shown = |path: &Path| path.to_string_lossy().into_owned();
+        let as_text = |path: &Path| path.to_string_lossy().into_owned();
         Ok(match name.split_once(':') {
             Some(("env", name)) => Some(self.lookup(name).with_context(|| format!("{name} is not set"))?),
             Some(("input", id)) => Some(self.input(id)?),
@@ -45,9 +45,9 @@ impl Variables<'_> {
                 default.strip_prefix('-').map(|default| self.lookup(name).unwrap_or(default.into()))
             }
             None => match name {
-                "workspaceFolder" => Some(shown(self.workspace)),
-                "workspaceFolderBasename" => self.workspace.file_name().map(|name| shown(name.as_ref())),
-                "userHome" => env::home_dir().map(|home| shown(&home)),
+                "workspaceFolder" => Some(as_text(self.workspace)),
+                "workspaceFolderBasename" => self.workspace.file_name().map(|name| as_text(name.as_ref())),
+                "userHome" => env::home_dir().map(|home| as_text(&home)),
                 "pathSeparator" | "/" => Some("/".into()),
                 _ if !in_env && self.own.is_some_and(|own| own.contains_key(name)) => None,
                 _ => self.lookup(name),

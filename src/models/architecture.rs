@@ -78,10 +78,8 @@ impl Config {
         let counts = counts.into_iter().map(|(key, count)| (key, Field::Count(count)));
         let numbers = numbers.into_iter().filter_map(|(key, number)| Some((key, Field::Number(number?))));
         let own = counts.chain(numbers).map(|(key, field)| (format!("{architecture}.{key}"), field));
-        Ok([("general.architecture".to_owned(), Field::Text(architecture.into()))]
-            .into_iter()
-            .chain(own)
-            .collect())
+        let general = ("general.architecture".to_owned(), Field::Text(architecture.into()));
+        Ok([general].into_iter().chain(own).collect())
     }
 
     /// The GGUF tensors that come from the checkpoint's tensor `name`.

@@ -113,7 +113,8 @@ mod tests {
         model: &'static str,
         text: &'static str,
         ids: &'static [i32],
-        logits: [(usize, f32); 6],
+        next_tokens: [usize; 6],
+        logits: [f32; 6],
     }
 
     const GRANITE: Reference = Reference {
@@ -124,14 +125,8 @@ mod tests {
             100264, 882, 100265, 2181, 596, 220, 4513, 1774, 220, 296, 311, 1901, 5297, 718, 11, 61696, 109,
             47653, 11410, 238, 251, 100257, 198, 100270, 198, 5018, 609, 794, 330,
         ],
-        logits: [
-            (2293, 15.255),
-            (456, 14.985),
-            (14372, 14.109),
-            (14500, 14.056),
-            (100, -0.776),
-            (20000, 1.967),
-        ],
+        next_tokens: [2293, 456, 14372, 14500, 100, 20000],
+        logits: [15.255, 14.985, 14.109, 14.056, -0.776, 1.967],
     };
 
     const SMOLLM: Reference = Reference {
@@ -141,14 +136,8 @@ mod tests {
             1, 4093, 198, 1589, 506, 216, 33, 34, 35, 36, 37, 216, 283, 288, 1777, 7170, 5130, 28, 17097,
             247, 126, 16736, 122, 15107, 234, 247, 2, 198, 1, 520, 9531, 198,
         ],
-        logits: [
-            (18645, 33.608),
-            (177, 32.239),
-            (57, 32.103),
-            (2068, 32.094),
-            (100, 26.442),
-            (20000, 14.265),
-        ],
+        next_tokens: [18645, 177, 57, 2068, 100, 20000],
+        logits: [33.608, 32.239, 32.103, 32.094, 26.442, 14.265],
     };
 
     /// The ids of `text`, and the logits of the token after it.
@@ -172,13 +161,9 @@ mod tests {
             write_f16(&manifest, manifest.recipe().unwrap(), &hub.folder(&manifest), file.path()).unwrap();
             let (ids, logits) = evaluate(file.path(), reference.text);
             assert_eq!(ids, reference.ids);
-            for (token, expected) in reference.logits {
-                let found = logits[token];
-                assert!(
-                    (found - expected).abs() < 0.1,
-                    "{} {token}: {found} for {expected}",
-                    reference.model
-                );
+            for (token, expected) in reference.next_tokens.into_iter().zip(reference.logits) {
+                let (model, found) = (reference.model, logits[token]);
+                assert!((found - expected).abs() < 0.1, "{model} {token}: {found} for {expected}");
             }
         }
     }
@@ -188,18 +173,8 @@ mod tests {
         use candle_core::quantized::GgmlDType::{Q4K, Q8_0};
         let mut file = std::io::BufReader::new(File::open(llm(None, false).unwrap().path).unwrap());
         let content = candle_core::quantized::gguf_file::Content::read(&mut file).unwrap();
-        for (tensor, expected) in [
-            ("2.ffn_up", Q8_0),
-            ("20.attn_k", Q8_0),
-            ("20.attn_v", Q8_0),
-            ("3.ffn_up", Q4K),
-            ("20.attn_q", Q4K),
-        ] {
-            assert_eq!(
-                content.tensor_infos[&format!("blk.{tensor}.weight")].ggml_dtype,
-                expected,
-                "{tensor}"
-            );
-        }
+        let type_of = |tensor| content.tensor_infos[&format!("blk.{tensor}.weight")].ggml_dtype;
+        assert_eq!(["2.ffn_up", "20.attn_k", "20.attn_v"].map(type_of), [Q8_0; 3]);
+        assert_eq!(["3.ffn_up", "20.attn_q"].map(type_of), [Q4K; 2]);
     }
 }

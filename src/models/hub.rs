@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::api::tokio::{Api, ApiBuilder};
 use hf_hub::{Cache, Repo, RepoType};
 use hf_hub_tls::StatusCode;
@@ -52,12 +52,9 @@ impl Hub {
         let folder = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let home = folder("HF_HOME").unwrap_or_else(|| paths::cache_dir().with_file_name("huggingface"));
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|v| v.parse().ok()).filter(|&s| s > 0);
+        let endpoint = variable("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
         Self {
-            endpoint: variable("HF_ENDPOINT")
-                .as_deref()
-                .unwrap_or(DEFAULT_ENDPOINT)
-                .trim_end_matches('/')
-                .into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
             token: variable("HF_TOKEN").or_else(|| Cache::new(home.join("hub")).token()),
             offline: variable("HF_HUB_OFFLINE")
                 .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())),
@@ -169,13 +166,11 @@ impl Transfer<'_> {
             };
             failed_tries = if size(&self.partial) > most { 0 } else { failed_tries + 1 };
             most = most.max(size(&self.partial));
-            if failed_tries == MAX_FAILED_TRIES {
-                bail!(
-                    "the hub is out of reach ({:#}). Check the network, HTTPS_PROXY and HF_ENDPOINT; \
-                     the next pull resumes where this one stopped",
-                    error
-                );
-            }
+            ensure!(
+                failed_tries < MAX_FAILED_TRIES,
+                "the hub is out of reach ({error:#}). Check the network, HTTPS_PROXY and HF_ENDPOINT; \
+                 the next pull resumes where this one stopped"
+            );
             sleep(RETRY_PAUSE * failed_tries).await;
         }
         Ok(())
@@ -189,11 +184,8 @@ impl Transfer<'_> {
         if response.status() != StatusCode::PARTIAL_CONTENT {
             have = 0;
         }
-        let unwritable = |error| {
-            Failure::Permanent(
-                anyhow::Error::new(error).context(format!("cannot write {}", self.partial.display())),
-            )
-        };
+        let cannot_write = || format!("cannot write {}", self.partial.display());
+        let unwritable = |error| Failure::Permanent(anyhow::Error::new(error).context(cannot_write()));
         let mut file = File::options().create(true).append(true).open(&self.partial).map_err(unwritable)?;
         file.set_len(have).map_err(unwritable)?;
         self.bar.set_position(have);

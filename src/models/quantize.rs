@@ -7,7 +7,7 @@ use std::path::Path;
 use std::ptr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::Device;
 use candle_core::quantized::gguf_file::Content;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -23,15 +23,9 @@ pub fn run(recipe: &Recipe, input: &Path, output: &Path) -> Result<()> {
     backend();
     let importance = recipe.imatrix.as_ref().map(|file| mean_squares(&file.bytes)).transpose();
     let importance = importance.context("cannot read the importance matrix")?.unwrap_or_default();
-    let matrix: Vec<_> = importance
-        .iter()
-        .map(|(name, row)| sys::llama_model_imatrix_data {
-            name: name.as_ptr(),
-            data: row.as_ptr(),
-            size: row.len(),
-        })
-        .chain([sys::llama_model_imatrix_data { name: ptr::null(), data: ptr::null(), size: 0 }])
-        .collect();
+    let entry = |name, data, size| sys::llama_model_imatrix_data { name, data, size };
+    let entries = importance.iter().map(|(name, row)| entry(name.as_ptr(), row.as_ptr(), row.len()));
+    let matrix: Vec<_> = entries.chain([entry(ptr::null(), ptr::null(), 0)]).collect();
     let patterns =
         recipe.q8_tensors.iter().map(|p| CString::new(p.as_str())).collect::<Result<Vec<_>, _>>()?;
     let overrides: Vec<_> = patterns
@@ -56,9 +50,7 @@ pub fn run(recipe: &Recipe, input: &Path, output: &Path) -> Result<()> {
     // SAFETY: both lists end with a null name, and all that `params` points to outlives the call.
     let status = unsafe { sys::llama_model_quantize(input.as_ptr(), output.as_ptr(), &params) };
     spinner.finish_and_clear();
-    if status != 0 {
-        bail!("cannot quantise (is the disk full?): {}", last_llama_error().unwrap_or_default());
-    }
+    ensure!(status == 0, "cannot quantise (is the disk full?): {}", last_llama_error().unwrap_or_default());
     Ok(())
 }
 
@@ -84,9 +76,7 @@ fn mean_squares(file: &[u8]) -> Result<Vec<(CString, Vec<f32>)>> {
         let means = read(format!("{name}.in_sum2"))?.iter().map(|sum| sum / count).collect();
         entries.push((CString::new(name)?, means));
     }
-    if entries.is_empty() {
-        bail!("it holds no activations; make it with llama-imatrix");
-    }
+    ensure!(!entries.is_empty(), "it holds no activations; make it with llama-imatrix");
     Ok(entries)
 }
 

@@ -56,12 +56,11 @@ pub fn lock(folder: &Path, model: &str) -> Result<File> {
         fs::create_dir_all(folder)?;
         let file = File::open(folder)?;
         match file.try_lock() {
-            Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 info!("Waiting for another pull before {model}");
                 file.lock()?;
             }
-            Err(TryLockError::Error(error)) => return Err(error),
+            outcome => outcome?,
         }
         Ok(file)
     };

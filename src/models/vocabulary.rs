@@ -95,11 +95,8 @@ fn token_table(
     let added = added.into_iter().map(|AddedToken { id, content, special }| {
         // Models leave some `<|markers|>` unflagged; llama.cpp's own converter corrects them the same way.
         let control = special || (content.starts_with("<|") && content.ends_with("|>"));
-        (
-            id,
-            content,
-            if control { sys::LLAMA_TOKEN_TYPE_CONTROL } else { sys::LLAMA_TOKEN_TYPE_USER_DEFINED },
-        )
+        let kind = if control { sys::LLAMA_TOKEN_TYPE_CONTROL } else { sys::LLAMA_TOKEN_TYPE_USER_DEFINED };
+        (id, content, kind)
     });
     for (id, text, kind) in normal.chain(added) {
         *table.get_mut(id).with_context(|| format!("token {id} has no embedding"))? = (text, kind);

@@ -9,14 +9,17 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::watched::{VERSION, read_versioned};
-use super::wording::wording;
 use crate::base::paths;
 use crate::base::text::head;
 use crate::catalog::{Catalog, Tool};
+use crate::retrieval::spoken;
 
 const MAX_TEXT_BYTES: usize = 1000;
 /// With the longest texts, this many still fit the size that a file may have.
 const MAX_CORRECTIONS: usize = 5000;
+/// Words that two ways of saying one request may differ in. Any other word can turn its meaning around.
+const COURTESIES: [&str; 5] = ["please", "thanks", "kindly", "hey", "the"];
+const OPENINGS: [&str; 3] = ["can you ", "could you ", "would you "];
 
 /// A request, and the tool that serves it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,56 +58,57 @@ struct Stored {
     corrections: Vec<Correction>,
 }
 
-pub struct Corrections {
-    pub(super) path: PathBuf,
+pub(super) fn path() -> PathBuf {
+    paths::state_dir().join("examples.json")
 }
 
-impl Corrections {
-    pub fn in_state_dir() -> Self {
-        Self { path: paths::state_dir().join("examples.json") }
-    }
-
-    /// Oldest first.
-    pub fn list(&self) -> Result<Vec<Correction>> {
-        read(&self.path)
-    }
-
-    /// Stores a checked correction, in place of any with the same wording.
-    pub fn add(&self, correction: Correction) -> Result<()> {
-        self.change(|all| {
-            remove(all, &correction.text);
-            ensure!(
-                all.len() < MAX_CORRECTIONS,
-                "the limit of {MAX_CORRECTIONS} corrections is reached; move some to a file for --examples"
-            );
-            all.push(correction);
-            Ok(())
-        })
-    }
-
-    /// Returns the correction that had this wording, if one did.
-    pub fn remove(&self, text: &str) -> Result<Option<Correction>> {
-        self.change(|all| Ok(remove(all, head(text, 2 * MAX_TEXT_BYTES))))
-    }
-
-    fn change<T>(&self, edit: impl FnOnce(&mut Vec<Correction>) -> Result<T>) -> Result<T> {
-        let unwritable = || format!("cannot write {}", self.path.display());
-        self.path.parent().map(fs::create_dir_all).transpose().with_context(unwritable)?;
-        let lock = File::create(self.path.with_extension("lock")).with_context(unwritable)?;
-        lock.lock().with_context(unwritable)?;
-        let mut corrections = self.list()?;
-        let result = edit(&mut corrections)?;
-        let json = serde_json::to_vec_pretty(&Stored { version: VERSION, corrections })?;
-        paths::write_atomically(&self.path, &json).with_context(unwritable)?;
-        Ok(result)
-    }
+/// Oldest first.
+pub fn list() -> Result<Vec<Correction>> {
+    read(&path())
 }
 
-fn remove(all: &mut Vec<Correction>, text: &str) -> Option<Correction> {
+/// Stores a checked correction, in place of any with the same wording.
+pub fn add(correction: Correction) -> Result<()> {
+    change(|all| {
+        take(all, &correction.text);
+        let cure = "move some to a file for --examples";
+        ensure!(all.len() < MAX_CORRECTIONS, "the limit of {MAX_CORRECTIONS} corrections is reached; {cure}");
+        all.push(correction);
+        Ok(())
+    })
+}
+
+/// Returns the correction that had this wording, if one did.
+pub fn remove(text: &str) -> Result<Option<Correction>> {
+    change(|all| Ok(take(all, head(text, 2 * MAX_TEXT_BYTES))))
+}
+
+fn change<T>(edit: impl FnOnce(&mut Vec<Correction>) -> Result<T>) -> Result<T> {
+    let path = path();
+    let lock =
+        fs::create_dir_all(paths::state_dir()).and_then(|()| File::create(path.with_extension("lock")));
+    let lock = lock.and_then(|file| file.lock().map(|()| file));
+    let _lock = lock.with_context(|| format!("cannot write {}", path.display()))?;
+    let mut corrections = list()?;
+    let result = edit(&mut corrections)?;
+    paths::write_atomically(&path, &serde_json::to_vec_pretty(&Stored { version: VERSION, corrections })?)?;
+    Ok(result)
+}
+
+fn take(all: &mut Vec<Correction>, text: &str) -> Option<Correction> {
     let words = wording(text);
     all.iter().position(|correction| wording(&correction.text) == words).map(|position| all.remove(position))
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<Correction>> {
     if path.exists() { Ok(read_versioned::<Stored>(path)?.corrections) } else { Ok(Vec::new()) }
+}
+
+/// A request without its case, punctuation and courtesies.
+///
+/// Embeddings cannot stand in for this: they put "lock the door" and "unlock the door" side by side.
+pub(super) fn wording(text: &str) -> String {
+    let text = spoken(&text.to_lowercase());
+    let text = text.split(' ').filter(|word| !COURTESIES.contains(word)).collect::<Vec<_>>().join(" ");
+    OPENINGS.iter().find_map(|opening| text.strip_prefix(opening)).unwrap_or(&text).to_owned()
 }

@@ -1,16 +1,15 @@
 //! Adds example requests to tools, from `--examples` files and from users' corrections, and recognises a
 //! request that repeats an example.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::corrections::{self, Correction, Corrections};
+use super::corrections::{self, Correction, wording};
 use super::watched::{VERSION, Watched, read_versioned};
-use super::wording::wording;
 use crate::catalog::{Catalog, Tool};
 
 /// No example is longer, so a longer request repeats none.
@@ -37,11 +36,11 @@ pub struct Examples {
 }
 
 impl Examples {
-    pub fn load(files: &[PathBuf], corrections: &Corrections) -> Result<Self> {
+    pub fn load(files: &[PathBuf]) -> Result<Self> {
         let watch = |path: &PathBuf| Watched::load(path, |path: &Path| read_versioned(path));
         Ok(Self {
             files: files.iter().map(watch).collect::<Result<_>>()?,
-            corrections: Some(Watched::load(&corrections.path, corrections::read)?),
+            corrections: Some(Watched::load(&corrections::path(), corrections::read)?),
         })
     }
 
@@ -76,15 +75,11 @@ impl ExampleSet {
             tools_named(catalog, key).into_iter().for_each(|tool| examples[tool].extend(texts.clone()));
         }
         let corrections = self.corrections.iter().flat_map(|all| all.iter());
-        let corrected: Vec<_> = corrections
-            .filter_map(|correction| {
-                let tool = catalog.find(&correction.tool, correction.server.as_deref())?;
-                Some((tool, &correction.text))
-            })
-            .collect();
+        let tool_of = |correction: &Correction| catalog.find(&correction.tool, correction.server.as_deref());
+        let corrected: Vec<_> = corrections.filter_map(|one| Some((tool_of(one)?, &one.text))).collect();
         if !corrected.is_empty() {
-            let taken: HashMap<_, _> = corrected.iter().map(|&(tool, text)| (wording(text), tool)).collect();
-            examples.iter_mut().for_each(|texts| texts.retain(|text| !taken.contains_key(&wording(text))));
+            let taken: HashSet<_> = corrected.iter().map(|(_, text)| wording(text)).collect();
+            examples.iter_mut().for_each(|texts| texts.retain(|text| !taken.contains(&wording(text))));
             corrected.into_iter().for_each(|(tool, text)| examples[tool].push(text.clone()));
         }
         let with_examples = |(tool, examples): (&Arc<Tool>, Vec<String>)| {

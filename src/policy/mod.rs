@@ -3,7 +3,7 @@
 //!
 //! Files are followed: a change holds from the next request on. `docs/tuning.md` has the formats.
 
-mod corrections;
+pub mod corrections;
 mod examples;
 mod pattern;
 mod phrases;
@@ -11,9 +11,7 @@ mod scope;
 mod thresholds;
 mod values;
 mod watched;
-mod wording;
 
-pub use self::corrections::{Correction, Corrections};
 pub use self::examples::{ExampleIndex, ExampleSet, Examples, side_file};
 pub use self::pattern::Pattern;
 pub use self::phrases::Phrase;
@@ -37,15 +35,13 @@ pub struct Policy {
 impl Policy {
     /// A warning for each setting that names no tool of `catalog`, and so is probably misspelt.
     pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
-        let idle = self.phrases.iter().filter(|phrase| matches!(phrase.call_in(catalog), Ok(None)));
-        [
-            self.scopes.warnings(catalog),
-            self.examples.current().warnings(catalog),
-            self.values.warnings(catalog),
-            self.thresholds.warnings(catalog),
-            idle.map(|phrase| format!("a phrase calls `{}`, which is not a served tool", phrase.call))
-                .collect(),
-        ]
-        .concat()
+        let mut warnings = self.scopes.warnings(catalog);
+        warnings.extend(self.examples.current().warnings(catalog));
+        warnings.extend(self.values.warnings(catalog));
+        warnings.extend(self.thresholds.warnings(catalog));
+        for phrase in self.phrases.iter().filter(|phrase| matches!(phrase.call_in(catalog), Ok(None))) {
+            warnings.push(format!("a phrase calls `{}`, which is not a served tool", phrase.call));
+        }
+        warnings
     }
 }

@@ -78,8 +78,8 @@ impl Thresholds {
         let names_a_tool = |name: &str| {
             catalog.find(name, None).is_some() || catalog.tools().iter().any(|tool| matches(name, tool))
         };
-        let idle = self.by_tool.keys().filter(|name| !names_a_tool(name));
-        idle.map(|name| format!("the threshold of `{name}` matches no tool of the catalog")).collect()
+        let unused = self.by_tool.keys().filter(|name| !names_a_tool(name));
+        unused.map(|name| format!("the threshold of `{name}` matches no tool of the catalog")).collect()
     }
 
     /// These thresholds, with `changes` laid over them in order.

@@ -61,11 +61,8 @@ impl VectorCache {
         let memory =
             CLruCache::with_memory(entries.try_into().expect("a vector is smaller than the budget"), 0);
         let path = folder.join(format!("{}-v{FORMAT}.sqlite", &identity.to_string()[..16]));
-        Self {
-            identity,
-            dimensions,
-            state: Mutex::new(State { memory, path, disk: None, has_warned: false }),
-        }
+        let state = Mutex::new(State { memory, path, disk: None, has_warned: false });
+        Self { identity, dimensions, state }
     }
 
     /// The vector of each key, where it is known.

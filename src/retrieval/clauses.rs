@@ -47,13 +47,8 @@ pub(super) fn requests(pieces: &[Piece], scores: &[Vec<f32>]) -> Vec<Request> {
         return Vec::new();
     }
     chosen.sort_unstable();
-    let cuts: Vec<usize> = ([0].into_iter())
-        .chain(chosen[1..].iter().map(|&piece| pieces[piece].span.start))
-        .chain(pieces.last().map(|last| last.span.end))
-        .collect();
-    chosen
-        .into_iter()
-        .zip(cuts.windows(2))
-        .map(|(piece, cut)| Request { piece, span: cut[0]..cut[1] })
-        .collect()
+    let start = |index: usize| if index == 0 { 0 } else { pieces[chosen[index]].span.start };
+    let end =
+        |index| if index + 1 < chosen.len() { start(index + 1) } else { pieces[pieces.len() - 1].span.end };
+    (0..chosen.len()).map(|index| Request { piece: chosen[index], span: start(index)..end(index) }).collect()
 }

@@ -13,7 +13,7 @@ use super::*;
 use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role, parse_messages};
-use crate::machine::measure::cpu_time;
+use crate::machine::measure::{cpu_time, resident_bytes};
 
 /// 50,000 generated tools with random vectors, and real queries.
 #[test]
@@ -22,6 +22,7 @@ fn scale() -> Result<()> {
     let embedder = Arc::new(Embedder::load(&crate::models::embedder(None)?)?);
     let folder = tempfile::tempdir()?;
     let paths = [synthetic_tools(folder.path(), &embedder)?];
+    let resident_mb = || resident_bytes().map(|bytes| bytes as i64 / 1_000_000).context("no VmRSS");
     let before = resident_mb()?;
     let cache = VectorCache::open_in(folder.path(), &embedder);
     let (index, times) =
@@ -37,10 +38,8 @@ fn scale() -> Result<()> {
     }
     println!("median ranking: {:.1?} ms (clock, CPU)", (median(&mut clock), median(&mut cpu)));
     let long = [Message::new(Role::User, "Stop the arm, then read the log. ".repeat(100_000))];
-    println!(
-        "a message of 3 MB: {:.0?} ms (clock, CPU)",
-        timed(|| index.rank(&long, &RankOptions::default()))?.1
-    );
+    let (_, times) = timed(|| index.rank(&long, &RankOptions::default()))?;
+    println!("a message of 3 MB: {times:.0?} ms (clock, CPU)");
     Ok(())
 }
 
@@ -70,10 +69,8 @@ fn synthetic_tools(folder: &Path, embedder: &Embedder) -> Result<PathBuf> {
         let tool = json!({"name": format!("{}_{number}", phrase(2, "_")), "description": phrase(12, " "), "inputSchema": schema});
         writeln!(text, "{tool}")?;
         let vector: Vec<f32> = (0..embedder.dimensions()).map(|_| (random.f32() - 0.5) / 6.0).collect();
-        entries.push((
-            Digest::of(document::passages(&crate::catalog::Tool::from_value(&tool)?)),
-            Vector::quantise(&vector),
-        ));
+        let key = Digest::of(document::passages(&crate::catalog::Tool::from_value(&tool)?));
+        entries.push((key, Vector::quantise(&vector)));
         if entries.len() == 1000 {
             cache.put(std::mem::take(&mut entries), Persist::Disk);
         }
@@ -85,10 +82,4 @@ fn synthetic_tools(folder: &Path, embedder: &Embedder) -> Result<PathBuf> {
 
 fn median(samples: &mut [f64]) -> f64 {
     *samples.select_nth_unstable_by(samples.len() / 2, f64::total_cmp).1
-}
-
-fn resident_mb() -> Result<i64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<i64>()? * 1024 / 1_000_000)
 }

@@ -98,10 +98,8 @@ impl Index {
         // The thresholds that tell a request are on the default scale, whichever fusion orders the tools.
         let usual: Vec<_> = by_piece.iter().map(|scores| scores.fused(Fusion::default())).collect();
         let requests = requests(&pieces, &usual);
-        let served = served(
-            &query.called_since,
-            &requests.iter().map(|request| &usual[request.piece][..]).collect::<Vec<_>>(),
-        );
+        let request_scores: Vec<_> = requests.iter().map(|request| &usual[request.piece][..]).collect();
+        let served = served(&query.called_since, &request_scores);
         let mut clauses = Vec::new();
         let mut clause_winners = Vec::new();
         for (request, is_served) in requests.into_iter().zip(served) {
@@ -173,12 +171,9 @@ impl Ranker<'_> {
     }
 
     fn candidates(&self, scores: &[f32], own: &Scores) -> Vec<Candidate> {
-        let candidate = |tool| Candidate {
-            tool,
-            score: scores[tool],
-            dense: own.dense[tool],
-            lexical: own.lexical[tool],
-        };
+        let Scores { dense, lexical } = own;
+        let candidate =
+            |tool| Candidate { tool, score: scores[tool], dense: dense[tool], lexical: lexical[tool] };
         best(scores, self.options.k).into_iter().map(candidate).collect()
     }
 }

@@ -73,11 +73,8 @@ fn vectors_match_the_reference_implementation_in_any_batch() {
     let long = "word ".repeat(100_000);
     for batch in [vec!["How much battery is left?"], vec!["How much battery is left?", "", &long]] {
         let vector = &EMBEDDER.embed(&batch).unwrap()[0];
-        assert!(
-            vector.iter().zip(reference).all(|(a, b): (_, f32)| (a - b).abs() < 1e-4),
-            "{:?}",
-            &vector[..4]
-        );
+        let is_close = vector.iter().zip(reference).all(|(a, b): (_, f32)| (a - b).abs() < 1e-4);
+        assert!(is_close, "{:?}", &vector[..4]);
     }
     assert_eq!([EMBEDDER.count_tokens("hello"), EMBEDDER.count_tokens(&long)], [3, 256]);
 }
@@ -143,10 +140,7 @@ fn a_damaged_cache_is_rebuilt() {
     let damages: [fn(&mut Vec<u8>); 3] = [
         |file| file[..64].fill(7),
         |file| file.truncate(5000),
-        |file| {
-            let last = file.len() - 100;
-            file[last] ^= 0x55;
-        },
+        |file| *file.iter_mut().nth_back(99).unwrap() ^= 0x55,
     ];
     for damage in damages {
         let mut bytes = std::fs::read(cache_file(folder.path())).unwrap();

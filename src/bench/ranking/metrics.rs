@@ -82,16 +82,16 @@ pub enum Measure {
 impl Ranked {
     /// The measure over the first `k` places.
     pub fn score(&self, measure: Measure, k: usize) -> f64 {
-        let shown = k.min(self.ranking.len());
+        let retrieved = k.min(self.ranking.len());
         let places: Vec<_> =
-            (0..shown).filter(|&place| self.expected.contains(&self.ranking[place])).collect();
+            (0..retrieved).filter(|&place| self.expected.contains(&self.ranking[place])).collect();
         let (found, wanted) = (places.len(), self.expected.len());
         let gain = |place: usize| 1.0 / (place as f64 + 2.0).log2();
         match measure {
             Measure::Hit => f64::from(found > 0),
             Measure::Recall => found as f64 / wanted as f64,
             Measure::AllFound => f64::from(found == wanted),
-            Measure::SetF1 => 2.0 * found as f64 / (shown + wanted) as f64,
+            Measure::SetF1 => 2.0 * found as f64 / (retrieved + wanted) as f64,
             Measure::Ndcg => {
                 places.into_iter().map(gain).fold(0.0, |sum, gain| sum + gain)
                     / (0..wanted.min(k)).map(gain).sum::<f64>()

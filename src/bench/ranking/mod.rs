@@ -48,11 +48,7 @@ pub fn run(suite: &Suite, toolbox: &Toolbox, store: &mut Store) -> Result<()> {
         let (case, started) = (&suite.cases[number], Instant::now());
         let tools = match method.fusion() {
             Some(fusion) => {
-                let ranking = rank(
-                    toolbox,
-                    &case.messages.iter().cloned().collect(),
-                    RankOptions { k: DEPTH, fusion },
-                )?;
+                let ranking = rank(toolbox, &case.conversation, RankOptions { k: DEPTH, fusion })?;
                 ranking.whole.candidates.iter().map(|candidate| candidate.tool).collect()
             }
             None => {

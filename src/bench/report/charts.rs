@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use super::document::Chart;
 use super::svg::{self, Heat, Panel, Series};
-use crate::bench::cell::Cell;
-use crate::bench::figures::Metric;
+use crate::bench::figures::{Cell, Metric};
 use crate::bench::ranking::{Measure, Method};
-use crate::bench::summary::Summary;
+use crate::bench::summary::{Needle, Summary};
 use crate::bench::trial::{Arm, Sweep, group};
 
 const CATALOG_AXIS: &str = "Tools in the catalog (log scale)";
@@ -33,13 +32,8 @@ pub fn tokens(runs: &[Summary]) -> Option<Chart> {
     let panels =
         [("Prompt tokens, mean", Metric::PromptTokens), ("Tokens evaluated, mean", Metric::EvaluatedTokens)];
     let panels = panels.map(|(title, metric)| panel(runs, Sweep::Size, title, metric, 1.0));
-    chart(
-        "tokens",
-        "Tokens against the size of the catalog",
-        runs,
-        panels,
-        "Cached tokens are not evaluated.",
-    )
+    let note = "Cached tokens are not evaluated.";
+    chart("tokens", "Tokens against the size of the catalog", runs, panels, note)
 }
 
 pub fn energy(runs: &[Summary]) -> Option<Chart> {
@@ -53,39 +47,23 @@ pub fn energy(runs: &[Summary]) -> Option<Chart> {
 
 pub fn menu(runs: &[Summary]) -> Option<Chart> {
     let panels = [latency(runs, Sweep::TopK), right_tool(runs, Sweep::TopK)];
-    chart(
-        "menu",
-        "Latency and accuracy against the size of the menu",
-        runs,
-        panels,
-        "On the largest catalog.",
-    )
+    let note = "On the largest catalog.";
+    chart("menu", "Latency and accuracy against the size of the menu", runs, panels, note)
 }
 
 pub fn retrieval(runs: &[Summary]) -> Option<Chart> {
     let panel = |title, measure| {
         let mut series = Vec::new();
         for (number, run) in runs.iter().enumerate() {
-            let used = run.header.settings.dense_weight.map(Method::Weighted);
-            let methods = [
-                used,
-                Some(Method::Dense),
-                Some(Method::RankFusion),
-                Some(Method::Bm25),
-                Some(Method::Random),
-            ];
+            let others = [Method::Dense, Method::RankFusion, Method::Bm25, Method::Random];
             for (look, method) in
-                methods.into_iter().enumerate().filter_map(|(look, method)| Some((look, method?)))
+                run.method_in_use().map(|used| (0, used)).into_iter().chain((1..).zip(others))
             {
                 let rows = run.retrieval.iter().filter(|row| row.method == method && row.tag.is_none());
                 let points =
                     rows.map(|row| (row.k, row.metrics.get(&measure).map(|rate| rate.map(|p| 100.0 * p))));
-                series.push(Series {
-                    label: label(runs, run, &method),
-                    look,
-                    run: number,
-                    points: points.collect(),
-                });
+                let label = label(runs, run, &method);
+                series.push(Series { label, look, run: number, points: points.collect() });
             }
         }
         series.retain(|series| !series.points.is_empty());
@@ -103,16 +81,11 @@ pub fn retrieval(runs: &[Summary]) -> Option<Chart> {
 
 pub fn needles(runs: &[Summary]) -> Vec<Chart> {
     let map = |(number, run): (usize, &Summary)| {
-        let row = |(size, places): (usize, Vec<&crate::bench::summary::Needle>)| {
+        let row = |(size, places): (usize, Vec<&Needle>)| {
             let fits = places.iter().any(|place| place.right_tool.is_some());
-            let square = |fifth| match places
-                .iter()
-                .find(|place| place.fifth == fifth)
-                .and_then(|place| place.right_tool)
-            {
-                Some(rate) => Heat::Rate(rate),
-                None => Heat::Words(if fits { "no case" } else { "does not fit" }),
-            };
+            let absent = if fits { "no case" } else { "does not fit" };
+            let rate = |fifth| places.iter().find(|place| place.fifth == fifth)?.right_tool;
+            let square = |fifth| rate(fifth).map_or(Heat::Words(absent), Heat::Rate);
             (size, (0..FIFTHS.len()).map(square).collect())
         };
         let rows: Vec<_> = group(&run.needle, |place| Some(place.size)).into_iter().map(row).collect();
@@ -153,12 +126,8 @@ fn panel(runs: &[Summary], sweep: Sweep, title: &'static str, metric: Metric, sc
         let strategy = |cell: &&Cell| Some(cell.variant.strategy).filter(|&strategy| strategy != Arm::Oracle);
         for (strategy, cells) in group(run.sweep(sweep), strategy) {
             let points = cells.into_iter().filter_map(point).collect();
-            series.push(Series {
-                label: label(runs, run, &strategy),
-                look: strategy as usize,
-                run: number,
-                points,
-            });
+            let label = label(runs, run, &strategy);
+            series.push(Series { label, look: strategy as usize, run: number, points });
         }
     }
     series.retain(|series| !series.points.is_empty());
@@ -173,12 +142,8 @@ fn label(runs: &[Summary], run: &Summary, name: &dyn ToString) -> String {
 fn setting(run: &Summary) -> String {
     let cases = run.sweep(Sweep::Size).map(|cell| cell.cases).max().unwrap_or(0);
     let unfinished = if run.complete { "" } else { ", unfinished" };
-    format!(
-        "{} on {}; suite {}, {cases} cases{unfinished}",
-        run.label,
-        super::tables::machine(run),
-        run.header.suite
-    )
+    let machine = super::tables::machine(run);
+    format!("{} on {machine}; suite {}, {cases} cases{unfinished}", run.label, run.header.suite)
 }
 
 fn chart<const N: usize>(
@@ -193,8 +158,7 @@ fn chart<const N: usize>(
 }
 
 fn draw<const N: usize>(name: &str, title: &str, panels: [Panel; N], note: &str) -> Option<Chart> {
-    let has_data =
-        |panel: &Panel| panel.series.iter().flat_map(|series| &series.points).any(|point| point.1.is_some());
+    let has_data = |panel: &Panel| panel.points().any(|point| point.1.is_some());
     let panels: Vec<_> = panels.into_iter().filter(has_data).collect();
     (!panels.is_empty()).then(|| Chart {
         file: format!("{name}.svg"),

@@ -9,7 +9,7 @@ mod tidy;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -30,10 +30,7 @@ struct SummaryFile<'a> {
 
 /// Writes the reports, `summary.json`, the CSV files and the charts into `folder`.
 pub fn write(runs: &[Summary], folder: &Path) -> Result<()> {
-    let save = |name: &str, bytes: &[u8]| {
-        write_atomically(&folder.join(name), bytes)
-            .with_context(|| format!("cannot write {name} in {}", folder.display()))
-    };
+    let save = |name: &str, bytes: &[u8]| write_atomically(&folder.join(name), bytes);
     let suites: BTreeSet<_> = runs.iter().map(|run| &*run.header.suite).collect();
     let (title, parts) = (format!("shortlist bench: {}", Vec::from_iter(suites).join(", ")), parts(runs));
     save("summary.json", &serde_json::to_vec_pretty(&SummaryFile { version: VERSION, runs })?)?;
@@ -83,25 +80,25 @@ pub fn cautions(runs: &[Summary]) -> Vec<String> {
         let (done, planned) = (run.trials.len(), run.header.planned_trials);
         let cases = run.sweep(Sweep::Size).map(|cell| cell.cases).max().filter(|&cases| cases < FEW_CASES);
         let failed: Vec<_> = run.trials.iter().filter(|trial| trial.outcome == Outcome::Failed).collect();
-        let is_simulated = run.header.sittings.iter().any(|sitting| sitting.before.simulated);
-        let cautions = [
-            (!run.complete).then(|| {
-                format!(
-                    "The run is unfinished ({done} of {planned} trials), so rows may cover different cases."
-                )
-            }),
-            is_simulated.then(|| "The board and its sensor are simulated.".into()),
-            cases.map(|cases| {
-                format!("With {cases} cases, treat all this as a first look; --limit sets how many run.")
-            }),
-            (failed.first().and_then(|trial| trial.error.as_ref())).map(|error| {
-                format!(
-                    "{} trials gave no usable reply and count as wrong. The first: {error}.",
-                    failed.len()
-                )
-            }),
-        ];
-        cautions.into_iter().flatten().collect()
+        let mut cautions = Vec::new();
+        if !run.complete {
+            cautions.push(format!(
+                "The run is unfinished ({done} of {planned} trials), so rows may cover different cases."
+            ));
+        }
+        if run.header.sittings.iter().any(|sitting| sitting.before.simulated) {
+            cautions.push("The board and its sensor are simulated.".into());
+        }
+        if let Some(cases) = cases {
+            cautions.push(format!(
+                "With {cases} cases, treat all this as a first look; --limit sets how many run."
+            ));
+        }
+        if let (count, Some(error)) = (failed.len(), failed.first().and_then(|trial| trial.error.as_ref())) {
+            cautions
+                .push(format!("{count} trials gave no usable reply and count as wrong. The first: {error}."));
+        }
+        cautions
     });
     let ran = || runs.iter().filter(|run| run.complete && run.model.is_some());
     let cases =
@@ -140,18 +137,12 @@ fn parts(runs: &[Summary]) -> Vec<Part> {
     section("Accuracy", ACCURACY, vec![table(tables::accuracy)]);
     section("Accuracy by tag", "On the largest catalog.", vec![table(tables::by_tag)]);
     section("Latency by stage", "In milliseconds, after the warm-up.", vec![table(tables::latency)]);
-    section(
-        "Tokens, CPU time and energy",
-        COST,
-        vec![chart(charts::tokens), chart(charts::energy), table(tables::cost)],
-    );
+    let costs = vec![chart(charts::tokens), chart(charts::energy), table(tables::cost)];
+    section("Tokens, CPU time and energy", COST, costs);
     section("Cold costs", COLD, vec![table(tables::cold)]);
     section("Size of the menu", "", vec![chart(charts::menu), table(tables::menu)]);
-    section(
-        "Position in the list",
-        "",
-        charts::needles(runs).into_iter().map(|chart| Some(Part::Chart(chart))).collect(),
-    );
+    let needles = charts::needles(runs).into_iter().map(Part::Chart);
+    section("Position in the list", "", needles.map(Some).collect());
     let faults = [tables::outcomes, tables::confused, tables::magnets, tables::always_wrong];
     section("Why it went wrong", FAULTS, faults.map(table).into());
     let retrieval = vec![chart(charts::retrieval), table(tables::retrieval), table(tables::retrieval_by_tag)];

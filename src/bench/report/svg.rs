@@ -41,6 +41,12 @@ pub struct Panel {
     pub series: Vec<Series>,
 }
 
+impl Panel {
+    pub fn points(&self) -> impl Iterator<Item = &(usize, Option<Estimate>)> {
+        self.series.iter().flat_map(|series| &series.points)
+    }
+}
+
 #[derive(Default)]
 struct Canvas(String);
 
@@ -125,18 +131,11 @@ pub fn lines(title: &str, panels: &[Panel], note: &str) -> String {
         for (number, series) in panel.series.iter().enumerate() {
             // A small shift keeps one series' intervals from hiding another's.
             let count = panel.series.len() as f64;
-            frame.series(
-                &mut canvas,
-                series,
-                (number as f64 - (count - 1.0) / 2.0) * (20.0 / count).min(5.0),
-            );
+            let shift = (number as f64 - (count - 1.0) / 2.0) * (20.0 / count).min(5.0);
+            frame.series(&mut canvas, series, shift);
         }
     }
-    let misfits = panels
-        .iter()
-        .flat_map(|panel| &panel.series)
-        .flat_map(|series| &series.points)
-        .any(|point| point.1.is_none());
+    let misfits = panels.iter().flat_map(Panel::points).any(|point| point.1.is_none());
     let note =
         format!("{}{note}", if misfits { "A cross above the plot: the prompt does not fit. " } else { "" });
     let end = canvas.note(top + PLOT_HEIGHT + 50.0, width, &note);
@@ -155,24 +154,14 @@ struct Frame {
 
 impl Frame {
     fn of(panel: &Panel, left: f64, top: f64, width: f64) -> Self {
-        let points = || panel.series.iter().flat_map(|series| &series.points);
         let highest =
-            points().filter_map(|point| point.1).map(|y| y.high.unwrap_or(y.value)).fold(0.0, f64::max);
+            panel.points().filter_map(|point| point.1).map(|y| y.high.unwrap_or(y.value)).fold(0.0, f64::max);
         let highest = panel.top.unwrap_or(if highest > 0.0 { highest } else { 1.0 });
         let magnitude = 10f64.powf((highest / 5.0).log10().floor());
-        let step = [1.0, 2.0, 5.0]
-            .map(|m| m * magnitude)
-            .into_iter()
-            .find(|step| highest / step <= 6.0)
-            .unwrap_or(10.0 * magnitude);
-        Self {
-            left,
-            top,
-            width,
-            xs: points().map(|point| point.0).collect(),
-            step,
-            steps: (highest / step).ceil() as usize,
-        }
+        let mut round_steps = [1.0, 2.0, 5.0].into_iter().map(|m| m * magnitude);
+        let step = round_steps.find(|step| highest / step <= 6.0).unwrap_or(10.0 * magnitude);
+        let xs = panel.points().map(|point| point.0).collect();
+        Self { left, top, width, xs, step, steps: (highest / step).ceil() as usize }
     }
 
     fn x(&self, x: usize) -> f64 {
@@ -192,11 +181,8 @@ impl Frame {
         let decimals = (-self.step.log10().floor()).max(0.0) as usize;
         for value in (0..=self.steps).map(|step| step as f64 * self.step) {
             let y = self.y(value);
-            canvas.path(
-                &format!("M{left:.1} {y:.1}h{width:.1}"),
-                if value == 0.0 { MUTED } else { "#e1e5ea" },
-                "",
-            );
+            let stroke = if value == 0.0 { MUTED } else { "#e1e5ea" };
+            canvas.path(&format!("M{left:.1} {y:.1}h{width:.1}"), stroke, "");
             canvas.text(left - 8.0, y + 4.5, r#"text-anchor="end""#, &format!("{value:.decimals$}"));
         }
         let mut free = f64::INFINITY;
@@ -223,20 +209,14 @@ impl Frame {
         for &(size, estimate) in &series.points {
             let x = self.x(size) + shift;
             let Some(estimate) = estimate else {
-                canvas.path(
-                    &format!("M{:.1} {:.1}l8 8m0-8l-8 8", x - 4.0, self.top - 13.0),
-                    colour,
-                    r#"stroke-width="2""#,
-                );
+                let cross = format!("M{:.1} {:.1}l8 8m0-8l-8 8", x - 4.0, self.top - 13.0);
+                canvas.path(&cross, colour, r#"stroke-width="2""#);
                 continue;
             };
             if let Some((low, high)) = estimate.low.zip(estimate.high) {
                 let (low, high) = (self.y(low), self.y(high));
-                canvas.path(
-                    &format!("M{:.1} {low:.1}h5m-2.5 0V{high:.1}m-2.5 0h5", x - 2.5),
-                    colour,
-                    r#"opacity="0.55""#,
-                );
+                let error_bar = format!("M{:.1} {low:.1}h5m-2.5 0V{high:.1}m-2.5 0h5", x - 2.5);
+                canvas.path(&error_bar, colour, r#"opacity="0.55""#);
             }
             let hint = format!("{} at {size}: {:.2} ({} cases)", series.label, estimate.value, estimate.n);
             canvas.marker(x, self.y(estimate.value), series, &hint);
@@ -276,23 +256,16 @@ pub fn heat_map(
                 r##"<rect x="{x}" y="{y}" width="{width}" height="{height}" fill="{fill}" stroke="#fff" stroke-width="2"/>"##
             );
             let mut write = |down, size, text: &str| {
-                canvas.text(
-                    x + width / 2.0,
-                    y + down,
-                    &format!(r#"text-anchor="middle" font-size="{size}" fill="{ink}""#),
-                    text,
-                );
+                let style = format!(r#"text-anchor="middle" font-size="{size}" fill="{ink}""#);
+                canvas.text(x + width / 2.0, y + down, &style, text);
             };
             match square {
                 Heat::Words(words) => write(29.0, 12, words),
                 Heat::Rate(rate) => {
                     let Estimate { value, low, high, n } = rate.map(|rate| 100.0 * rate);
                     write(22.0, 15, &format!("{value:.0}%"));
-                    write(
-                        38.0,
-                        11,
-                        &format!("{:.0}–{:.0}, n = {n}", low.unwrap_or(value), high.unwrap_or(value)),
-                    );
+                    let (low, high) = (low.unwrap_or(value), high.unwrap_or(value));
+                    write(38.0, 11, &format!("{low:.0}–{high:.0}, n = {n}"));
                 }
             }
         }

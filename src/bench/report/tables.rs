@@ -3,10 +3,11 @@
 use bytesize::ByteSize;
 
 use super::document::Table;
-use crate::bench::cell::Cell;
-use crate::bench::figures::Metric;
-use crate::bench::ranking::{Measure, Method, Retrieval};
+use crate::bench::faults::AlwaysWrong;
+use crate::bench::figures::{Cell, Metric};
+use crate::bench::ranking::{Measure, Retrieval};
 use crate::bench::stats::{self, Estimate};
+use crate::bench::store::Header;
 use crate::bench::summary::Summary;
 use crate::bench::trial::{Arm, Outcome, Sweep};
 use crate::machine::measure::Conditions;
@@ -16,6 +17,10 @@ const ABSENT: &str = "-";
 const MOST_FAULTS: usize = 12;
 
 type Row = Vec<String>;
+
+fn row<const N: usize>(cells: [&dyn ToString; N]) -> Row {
+    cells.iter().map(|cell| cell.to_string()).collect()
+}
 
 fn table(
     runs: &[Summary],
@@ -195,44 +200,25 @@ pub fn outcomes(runs: &[Summary]) -> Option<Table> {
 pub fn confused(runs: &[Summary]) -> Option<Table> {
     table(runs, &["wanted", "called instead"], &["cases", "trials"], |run| {
         let pairs = run.faults.confused.iter().take(MOST_FAULTS);
-        pairs
-            .map(|pair| {
-                vec![
-                    pair.wanted.clone(),
-                    pair.called.clone(),
-                    pair.cases.to_string(),
-                    pair.trials.to_string(),
-                ]
-            })
-            .collect()
+        pairs.map(|pair| row([&pair.wanted, &pair.called, &pair.cases, &pair.trials])).collect()
     })
 }
 
 pub fn magnets(runs: &[Summary]) -> Option<Table> {
     table(runs, &["magnet: wrongly called in several cases"], &["cases", "trials"], |run| {
         let magnets = run.faults.magnets.iter().take(MOST_FAULTS);
-        magnets
-            .map(|magnet| vec![magnet.tool.clone(), magnet.cases.to_string(), magnet.trials.to_string()])
-            .collect()
+        magnets.map(|magnet| row([&magnet.tool, &magnet.cases, &magnet.trials])).collect()
     })
 }
 
 pub fn always_wrong(runs: &[Summary]) -> Option<Table> {
+    let describe = |AlwaysWrong { case, request, expected, outcome, trials }: &AlwaysWrong| {
+        let wanted = if expected.is_empty() { "no call".into() } else { expected.join(", ") };
+        let name = OUTCOMES.iter().find(|(_, known)| known == outcome).map_or("", |(name, _)| name);
+        row([case, request, &wanted, &name, trials])
+    };
     table(runs, &["always wrong", "request", "wanted", "mostly"], &["trials"], |run| {
-        let mut rows = Vec::new();
-        for wrong in run.faults.always_wrong.iter().take(MOST_FAULTS) {
-            let wanted = if wrong.expected.is_empty() { "no call".into() } else { wrong.expected.join(", ") };
-            let outcome =
-                OUTCOMES.iter().filter(|(_, outcome)| *outcome == wrong.outcome).map(|(name, _)| *name);
-            rows.push(vec![
-                wrong.case.clone(),
-                wrong.request.clone(),
-                wanted,
-                outcome.collect(),
-                wrong.trials.to_string(),
-            ]);
-        }
-        rows
+        run.faults.always_wrong.iter().take(MOST_FAULTS).map(describe).collect()
     })
 }
 
@@ -252,10 +238,9 @@ pub fn retrieval(runs: &[Summary]) -> Option<Table> {
 }
 
 pub fn retrieval_by_tag(runs: &[Summary]) -> Option<Table> {
-    let is_used = |run: &Summary, row: &Retrieval| {
-        run.header.settings.dense_weight.map(Method::Weighted) == Some(row.method)
-    };
-    retrieval_by(runs, "tag, at the weight in use", |run, row| row.tag.clone().filter(|_| is_used(run, row)))
+    retrieval_by(runs, "tag, at the weight in use", |run, row| {
+        row.tag.clone().filter(|_| run.method_in_use() == Some(row.method))
+    })
 }
 
 fn retrieval_by(
@@ -290,13 +275,8 @@ pub fn machine(run: &Summary) -> String {
     let Some(sitting) = run.header.sittings.first() else { return "an unknown machine".into() };
     let Conditions { board, power_mode, cpu, setup, simulated, .. } = &sitting.before;
     let engine = run.model.map(|_| format!("{}, {} threads", setup.device, setup.threads));
-    let parts = [
-        board.clone().or(cpu.name.clone()),
-        power_mode.clone(),
-        engine,
-        simulated.then(|| "simulated board".into()),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    let (name, simulated) = (board.clone().or(cpu.name.clone()), simulated.then(|| "simulated board".into()));
+    [name, power_mode.clone(), engine, simulated].into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 pub fn sensor(run: &Summary) -> Option<String> {
@@ -314,39 +294,26 @@ pub fn conditions(runs: &[Summary]) -> Option<Table> {
             moments().flat_map(|moment| moment.temperatures_celsius.values().copied()).reduce(f64::max);
         let throttled =
             moments().map(|moment| moment.throttled.join(", ")).find(|devices| !devices.is_empty());
+        let Header { suite, suite_tools, suite_cases, .. } = header;
+        let Conditions { shortlist_version: ours, llama_cpp_crate_version: llama, .. } = first;
+        let starts: Vec<_> = header.sittings.iter().map(|sitting| &*sitting.started).collect();
+        let sensor = sensor(run).unwrap_or("none, so no energy is reported".into());
+        let peak_memory = run.peak_memory_bytes.map(ByteSize);
         let rows = [
             ("machine", Some(machine(run))),
             ("model", run.model.map(|model| format!("{model}, SHA-256 {}", settings.models[model]))),
             ("embedder", Some(settings.embedder.clone())),
-            (
-                "suite",
-                Some(format!("{}: {} tools, {} cases", header.suite, header.suite_tools, header.suite_cases)),
-            ),
+            ("suite", Some(format!("{suite}: {suite_tools} tools, {suite_cases} cases"))),
             ("seed", Some(settings.design.seed.to_string())),
             ("repeats", run.model.map(|_| settings.design.repeats.to_string())),
-            (
-                "started",
-                Some(header.sittings.iter().map(|sitting| &*sitting.started).collect::<Vec<_>>().join(", ")),
-            ),
-            (
-                "power sensor",
-                run.model.map(|_| sensor(run).unwrap_or("none, so no energy is reported".into())),
-            ),
-            (
-                "peak memory",
-                run.peak_memory_bytes.map(|bytes| format!("{}, for the whole process", ByteSize(bytes))),
-            ),
+            ("started", Some(starts.join(", "))),
+            ("power sensor", run.model.map(|_| sensor)),
+            ("peak memory", peak_memory.map(|size| format!("{size}, for the whole process"))),
             ("free memory at the start", Some(ByteSize(first.memory.usable_bytes()).to_string())),
             ("hottest at a start or end", hottest.map(|celsius| format!("{celsius:.0} °C"))),
             ("throttled", throttled),
             ("CPU kernels", Some(first.kernels.compiled.join(" "))),
-            (
-                "software",
-                Some(format!(
-                    "shortlist {}, llama-cpp-2 {}",
-                    first.shortlist_version, first.llama_cpp_crate_version
-                )),
-            ),
+            ("software", Some(format!("shortlist {ours}, llama-cpp-2 {llama}"))),
         ];
         rows.into_iter().filter_map(|(name, value)| Some(vec![name.into(), value?])).collect()
     })

@@ -9,8 +9,7 @@ use super::input::{Report, error_json, for_each_request, printable};
 use super::table::table;
 use crate::app::{Compare, Config, Executed, Reloader, Reply};
 use crate::base::settings::Usage;
-use crate::router::{Answer, Options, Request};
-use crate::router::{Finish, Outcome, Prefix, Record};
+use crate::router::{Answer, Finish, Options, Outcome, Prefix, Record, Request};
 
 #[derive(clap::Args)]
 pub struct Ask {
@@ -34,11 +33,8 @@ impl Ask {
         let runs_twice = self.compare && config.mcp.executes();
         ensure!(!runs_twice, Usage("--compare with --execute would run each call twice".into()));
         let asker = Asker::load(config)?;
-        let _reloader = self
-            .request
-            .is_none()
-            .then(|| Reloader::start(&asker.service.served, None, || Ok(())))
-            .transpose()?;
+        let follow_files = || Reloader::start(&asker.service.served, None, || Ok(()));
+        let _reloader = self.request.is_none().then(follow_files).transpose()?;
         asker.service.meter.wait_for_idle();
         for_each_request(self.request.clone(), self.json, |conversation| {
             let request = Request { conversation, options: options.clone() };
@@ -49,10 +45,9 @@ impl Ask {
             let Reply { answer, executed, .. } = asker.ask(&request, Compare::No)?;
             let answer = checked(answer, executed.as_ref().is_some_and(|calls| !calls.is_empty()))?;
             if !self.json {
-                executed
-                    .iter()
-                    .flatten()
-                    .for_each(|executed| tracing::info!("{}", printable(&progress(executed))));
+                for executed in executed.iter().flatten() {
+                    tracing::info!("{}", printable(&progress(executed)));
+                }
                 tracing::info!("{}", summary(&answer.record));
             }
             let mut json = serde_json::to_value(&answer)?;
@@ -76,20 +71,15 @@ fn checked(answer: Answer, ran_calls: bool) -> Result<Answer> {
 }
 
 fn progress(executed: &Executed) -> String {
-    let outcome = if executed.outcome == Outcome::Ok {
-        "done"
-    } else {
-        executed.result.lines().next().unwrap_or_default()
-    };
+    let first_line = executed.result.lines().next().unwrap_or_default();
+    let outcome = if executed.outcome == Outcome::Ok { "done" } else { first_line };
     format!("{} -> {outcome}", call_text(&executed.call))
 }
 
 fn compared(Reply { answer, baseline, .. }: Reply) -> Result<Report> {
     let short = checked(answer, false)?;
-    let mut full = baseline
-        .context("the full list was not run")?
-        .map_err(Into::into)
-        .and_then(|full| checked(full, false));
+    let baseline = baseline.context("the full list was not run")?;
+    let mut full = baseline.map_err(Into::into).and_then(|full| checked(full, false));
     full.iter_mut().for_each(Answer::settle);
     let mut json = serde_json::to_value(&short)?;
     let comparison = match &full {

@@ -13,7 +13,7 @@ use crate::base::settings::{Usage, list_or};
 use crate::bench::figures::Metric;
 use crate::bench::import::Import;
 use crate::bench::plan::{DecoyOrder, Design};
-use crate::bench::ranking::{Measure, Method};
+use crate::bench::ranking::Measure;
 use crate::bench::report;
 use crate::bench::session::{Rig, Session};
 use crate::bench::store::Results;
@@ -133,13 +133,8 @@ impl Bench {
         let suite = self.suite(config)?;
         let design = self.design(config, &suite);
         // Several values of `--top-k` are a sweep of their own, and limit nothing else.
-        let top_k = if design.menu_sizes.is_empty() {
-            config.top_k.iter().take(1).copied().collect()
-        } else {
-            Vec::new()
-        };
         let mut single = config.clone();
-        single.top_k = top_k;
+        single.top_k.truncate(usize::from(design.menu_sizes.is_empty()));
         let options = Options { max_tokens: self.max_tokens.get(), ..single.options()? };
         let rig = rig(config, options, !design.strategies.is_empty())?;
         let mut session = Session::open(rig, suite, design, self.warm, self.out.as_deref())?;
@@ -187,13 +182,12 @@ impl Bench {
             0 | 1 => Vec::new(),
             _ => config.top_k.iter().map(|k| k.get()).collect(),
         };
+        let default_limit = if is_plain { suite.cases.len() } else { DEFAULT_CASES };
         Design {
             strategies: if self.retrieval_only { Vec::new() } else { self.strategies(config) },
             menu_sizes: rising(menu_sizes.into_iter().map(|k| k.min(sizes[sizes.len() - 1]))),
             sizes,
-            limit: self
-                .limit
-                .map_or(if is_plain { suite.cases.len() } else { DEFAULT_CASES }, NonZeroUsize::get),
+            limit: self.limit.map_or(default_limit, NonZeroUsize::get),
             catalogs: self.catalogs.map(NonZeroUsize::get),
             decoy_order: self.decoy_order,
             repeats: self.repeats.into(),
@@ -278,7 +272,7 @@ fn guard(run: &Summary, least: f64) -> Result<()> {
             (what, cell.value(Metric::RightTool).map(|rate| rate * fitting))
         }
         None => {
-            let used = run.header.settings.dense_weight.map(Method::Weighted);
+            let used = run.method_in_use();
             let row =
                 run.retrieval.iter().find(|row| (Some(row.method), row.k, &row.tag) == (used, 1, &None));
             ("hit@1".into(), row.map(|row| row.metrics[&Measure::Hit].value))

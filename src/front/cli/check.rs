@@ -1,6 +1,5 @@
 //! `shortlist check`: what in a catalog will confuse a model, and what to change.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -11,6 +10,7 @@ use serde_json::{Value, json};
 use super::input::printable;
 use super::setup;
 use crate::app::Config;
+use crate::bench::trial::group;
 use crate::catalog::{Catalog, Tool};
 use crate::retrieval::{spoken, words};
 use crate::router::Toolbox;
@@ -21,7 +21,7 @@ const CONFUSABLE_SIMILARITY: f32 = 0.8;
 const LONG_DESCRIPTION_BYTES: usize = 1000;
 /// A description needs this many words that the name does not have.
 const MIN_NEW_WORDS: usize = 2;
-const SHOWN_OF_A_KIND: usize = 10;
+const MOST_LISTED_OF_A_KIND: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -135,11 +135,11 @@ impl Check {
 
     fn section(&self, findings: &[Finding]) -> String {
         let (heading, advice) = findings[0].kind.explain();
-        let shown = if self.all { findings.len() } else { findings.len().min(SHOWN_OF_A_KIND) };
+        let listed = if self.all { findings.len() } else { findings.len().min(MOST_LISTED_OF_A_KIND) };
         let mut lines: String =
-            findings[..shown].iter().map(|finding| format!("  {}\n", finding.message)).collect();
-        if shown < findings.len() {
-            lines += &format!("  and {} more, which --all lists\n", findings.len() - shown);
+            findings[..listed].iter().map(|finding| format!("  {}\n", finding.message)).collect();
+        if listed < findings.len() {
+            lines += &format!("  and {} more, which --all lists\n", findings.len() - listed);
         }
         format!("{heading} ({})\n{lines}  Change: {advice}\n\n", findings.len())
     }
@@ -156,12 +156,8 @@ impl Finding {
 fn of_tool(catalog: &Catalog, position: usize, tokens: usize, budget: usize) -> Vec<Finding> {
     let (tool, mut findings) = (&catalog.tools()[position], Vec::new());
     let mut report = |kind, weight: usize, fault: String| {
-        findings.push(Finding {
-            kind,
-            tools: vec![position],
-            message: format!("{tool}: {fault}"),
-            weight: weight as f32,
-        });
+        let message = format!("{tool}: {fault}");
+        findings.push(Finding { kind, tools: vec![position], message, weight: weight as f32 });
     };
     match tool.description.trim() {
         "" => report(Kind::EmptyDescription, 1, "no description".into()),
@@ -179,10 +175,9 @@ fn of_tool(catalog: &Catalog, position: usize, tokens: usize, budget: usize) -> 
         let share = if tokens > budget { "the budget, so menus shorten it" } else { "half the budget" };
         report(Kind::TokenCost, tokens, format!("{tokens} tokens, over {share}"));
     }
-    tool.grammar_schema()
-        .loosened
-        .iter()
-        .for_each(|loosened| report(Kind::Loosened, 0, loosened.to_string()));
+    for loosened in &tool.grammar_schema().loosened {
+        report(Kind::Loosened, 0, loosened.to_string());
+    }
     findings
 }
 
@@ -200,10 +195,7 @@ fn of_pairs(toolbox: &Toolbox) -> Result<Vec<Finding>> {
     let names: Vec<_> = tools.iter().map(|tool| spoken(&tool.name)).collect();
     let mut findings = Vec::new();
     for (keys, what) in [(&descriptions, "description"), (&names, "name")] {
-        let mut groups = HashMap::<_, Vec<_>>::new();
-        for (tool, key) in keys.iter().enumerate().filter(|(_, key)| !key.is_empty()) {
-            groups.entry(key).or_default().push(tool);
-        }
+        let groups = group(0..tools.len(), |&tool| Some(&keys[tool]).filter(|key| !key.is_empty()));
         let is_reported = |group: &[usize]| {
             let first = &descriptions[group[0]];
             what == "name" && !first.is_empty() && group.iter().all(|&tool| descriptions[tool] == *first)
@@ -212,12 +204,8 @@ fn of_pairs(toolbox: &Toolbox) -> Result<Vec<Finding>> {
             let named: Vec<_> = group.iter().take(3).map(|&tool| tools[tool].to_string()).collect();
             let more = if group.len() > 3 { format!(" and {} more", group.len() - 3) } else { String::new() };
             let message = format!("{}{more}: the same {what}", named.join(", "));
-            findings.push(Finding {
-                kind: Kind::Duplicate,
-                weight: group.len() as f32,
-                tools: group,
-                message,
-            });
+            let weight = group.len() as f32;
+            findings.push(Finding { kind: Kind::Duplicate, tools: group, message, weight });
         }
     }
     let nearest = toolbox.index().nearest_tools()?;

@@ -13,7 +13,8 @@ use crate::app::{Compare, Config};
 use crate::base::text::head;
 use crate::catalog::Tool;
 use crate::chat::{Call, Conversation};
-use crate::policy::{Correction, Corrections, side_file};
+use crate::policy::corrections::{self, Correction};
+use crate::policy::side_file;
 use crate::router::{Options, Request, ToolChoice, Toolbox, search};
 
 const GENERATED: usize = 3;
@@ -50,26 +51,29 @@ pub enum ExamplesCommand {
 
 impl ExamplesCommand {
     pub fn run(self, config: &Config) -> Result<()> {
-        let (store, mut out) = (Corrections::in_state_dir(), io::stdout());
+        let mut out = io::stdout();
         match self {
             Self::Add { tool, text, server } => {
                 // The tools of MCP servers and of requests are not known here, so their names pass unchecked.
                 let is_known = !config.tools.is_empty() && config.mcp.files.is_empty();
                 let catalog = is_known.then(|| config.catalog()).transpose()?;
-                store.add(Correction { text, tool, server }.checked(catalog.as_deref())?)?;
+                corrections::add(Correction { text, tool, server }.checked(catalog.as_deref())?)?;
             }
             Self::List { json: true } => {
-                store.list()?.iter().try_for_each(|correction| writeln!(out, "{}", json!(correction)))?;
+                corrections::list()?
+                    .iter()
+                    .try_for_each(|correction| writeln!(out, "{}", json!(correction)))?;
             }
             Self::List { json: false } => {
                 let row = |Correction { text, tool, server }| {
                     vec![server.map_or(tool.clone(), |server| format!("{server}: {tool}")), text]
                 };
-                let rows: Vec<_> = store.list()?.into_iter().map(row).collect();
+                let rows: Vec<_> = corrections::list()?.into_iter().map(row).collect();
                 table(&rows, 2).lines().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
             }
             Self::Remove { text } => {
-                store.remove(&text)?.context("no correction has these words; `examples list` shows them")?;
+                corrections::remove(&text)?
+                    .context("no correction has these words; `examples list` shows them")?;
             }
             Self::Export => export(config)?,
             Self::Generate => write!(out, "{}", generate(config)?)?,
@@ -84,8 +88,11 @@ fn export(config: &Config) -> Result<()> {
     let toolbox = asker.toolbox()?;
     options.budget.get_or_insert(asker.service.model.planner.default_budget());
     for (position, tool) in toolbox.catalog().tools().iter().enumerate() {
+        let label = toolbox.catalog().label(position);
         for text in &tool.examples {
-            match conversation(&asker, &toolbox, toolbox.catalog().label(position), text, &options) {
+            let tool_choice = ToolChoice::Named(label.into());
+            let options = Options { tool_choice, parallel_calls: false, ..options.clone() };
+            match training_row(&asker, &toolbox, label, text, options) {
                 Ok(line) => writeln!(io::stdout(), "{line}")?,
                 Err(error) => tracing::warn!("{text:?} of {tool} is left out: {error:#}"),
             }
@@ -94,15 +101,13 @@ fn export(config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn conversation(
+fn training_row(
     asker: &Asker,
     toolbox: &Toolbox,
     label: &str,
     text: &str,
-    options: &Options,
+    options: Options,
 ) -> Result<Value> {
-    let options =
-        Options { tool_choice: ToolChoice::Named(label.into()), parallel_calls: false, ..options.clone() };
     let (catalog, request) = (toolbox.catalog(), Request { conversation: Conversation::of(text), options });
     let mut menu = search(&asker.service.model.planner, toolbox, &request)?.tools;
     menu.iter().find(|found| found.definition.name == label).context("the menu lacks the tool")?;

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::app::Config;
@@ -79,8 +79,8 @@ fn csv_line(cells: [String; COLUMNS.len()]) -> Result<Vec<u8>> {
 
 fn row(entry: &Entry) -> [String; COLUMNS.len()] {
     let mut fields = json!(entry);
-    let said = entry.messages.iter().flatten().rfind(|message| message["role"] == "user");
-    fields["request"] = said.map(|message| message["content"].clone()).unwrap_or_default();
+    let request = entry.messages.iter().flatten().rfind(|message| message["role"] == "user");
+    fields["request"] = request.map(|message| message["content"].clone()).unwrap_or_default();
     COLUMNS.map(|(_, place)| match fields.pointer(place) {
         None | Some(Value::Null) => String::new(),
         // A spreadsheet would run such text as a formula.
@@ -116,10 +116,8 @@ fn write_suite(log: &Reader, config: &Config, folder: &Path) -> Result<()> {
     }
     ensure!(!cases.is_empty(), "no logged request was offered these tools and answered in full");
     let tools: Value = catalog.tools().iter().map(|tool| definition(tool)).collect();
-    for (path, text) in [(tools_path, format!("{tools:#}\n")), (cases_path, cases.concat())] {
-        paths::write_atomically(&path, text.as_bytes())
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    paths::write_atomically(&tools_path, format!("{tools:#}\n").as_bytes())?;
+    paths::write_atomically(&cases_path, cases.concat().as_bytes())?;
     eprintln!("wrote {} cases; each expects what the model answered, so review them", cases.len());
     Ok(())
 }

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::table::table;
 use crate::app::Config;
-use crate::base::paths;
-use crate::base::text;
+use crate::base::{paths, text};
 use crate::llm::{BATCHES, Engine};
 use crate::machine::measure::millis;
 
@@ -47,8 +46,9 @@ impl Tune {
             // Through a link to its target, and with the permissions that it had, since it may hold a key.
             let path = path.canonicalize().unwrap_or(path);
             let permissions = path.metadata().map(|file| file.permissions());
-            paths::write_atomically(&path, with_settings(&source, &rates)?.as_bytes())
-                .and_then(|()| permissions.map_or(Ok(()), |kept| std::fs::set_permissions(&path, kept)))
+            paths::write_atomically(&path, with_settings(&source, &rates)?.as_bytes())?;
+            permissions
+                .map_or(Ok(()), |kept| std::fs::set_permissions(&path, kept))
                 .with_context(|| format!("cannot write {}", path.display()))?;
             eprintln!("Saved in {}", path.display());
         }

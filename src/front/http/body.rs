@@ -181,6 +181,8 @@ pub fn sampling(object: &Value) -> Result<Sampling> {
     let real = |key, range, default| anyhow::Ok(number(object, key, range)?.map_or(default, |n| n as f32));
     let seed = &object["seed"];
     ensure!(seed.is_null() || seed.is_number(), "`seed` must be a number");
+    // A negative seed asks for a random one, and so does the largest in llama.cpp.
+    let seed = seed.as_f64().filter(|&n| n >= 0.0).map(|n| seed.as_u64().unwrap_or(n as u64));
     Ok(Sampling {
         temperature: real("temperature", 0.0..=100.0, default.temperature)?,
         top_k: number(object, "top_k", -1.0..=MAX_COUNT)?.map_or(default.top_k, |k| k as u32),
@@ -190,12 +192,7 @@ pub fn sampling(object: &Value) -> Result<Sampling> {
         repeat_penalty: Some(real("repeat_penalty", 0.0..=10.0, 1.0)?).filter(|&p| p > 0.0).unwrap_or(1.0),
         frequency_penalty: real("frequency_penalty", -2.0..=2.0, default.frequency_penalty)?,
         presence_penalty: real("presence_penalty", -2.0..=2.0, default.presence_penalty)?,
-        // A negative seed asks for a random one, and so does the largest in llama.cpp.
-        seed: seed
-            .as_f64()
-            .filter(|&n| n >= 0.0)
-            .map(|n| seed.as_u64().unwrap_or(n as u64))
-            .map(|n| (n % u64::from(u32::MAX)) as u32),
+        seed: seed.map(|n| (n % u64::from(u32::MAX)) as u32),
     })
 }
 
@@ -219,11 +216,8 @@ pub fn texts(value: &Value) -> Option<Vec<String>> {
 
 /// JSON for a line-based stream. Python's clients also split lines at these three characters.
 pub fn one_line(value: &Value) -> String {
-    value
-        .to_string()
-        .replace('\u{85}', "\\u0085")
-        .replace('\u{2028}', "\\u2028")
-        .replace('\u{2029}', "\\u2029")
+    let json = value.to_string();
+    json.replace('\u{85}', "\\u0085").replace('\u{2028}', "\\u2028").replace('\u{2029}', "\\u2029")
 }
 
 #[cfg(test)]

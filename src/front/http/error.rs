@@ -10,6 +10,8 @@ use crate::router::RouteError;
 
 const DEADLINE: &str = "the request was not answered within the server's deadline; --timeout sets it";
 
+pub type JsonReply = Result<Json<Value>, ApiError>;
+
 /// An error as HTTP tells it.
 #[derive(Clone, Debug)]
 pub struct ApiError {
@@ -74,35 +76,39 @@ impl IntoResponse for ApiError {
 
 impl From<&Error> for ApiError {
     fn from(error: &Error) -> Self {
-        let told = |status, code| Self::new(status, code, error);
+        let with_status = |status, code| Self::new(status, code, error);
         let retry_after = |error: Self, seconds: u64| error.with_header(header::RETRY_AFTER, seconds.into());
         // OpenAI's clients would repeat the same costly failure twice more.
         let no_retry = |error: Self| {
             error.with_header(HeaderName::from_static("x-should-retry"), HeaderValue::from_static("false"))
         };
         match error {
-            Error::Busy(_) => retry_after(told(StatusCode::TOO_MANY_REQUESTS, "busy"), 1),
-            Error::Stopping => retry_after(told(StatusCode::SERVICE_UNAVAILABLE, "stopping"), 5),
+            Error::Busy(_) => retry_after(with_status(StatusCode::TOO_MANY_REQUESTS, "busy"), 1),
+            Error::Stopping => retry_after(with_status(StatusCode::SERVICE_UNAVAILABLE, "stopping"), 5),
             // No client retries this status, so the calls are not made twice.
-            Error::AfterCalls { .. } => told(StatusCode::FAILED_DEPENDENCY, "failed_after_calls"),
+            Error::AfterCalls { .. } => with_status(StatusCode::FAILED_DEPENDENCY, "failed_after_calls"),
             // The other cause is that the client left, and then nobody reads this.
             Error::Route(RouteError::Cancelled) => {
                 no_retry(Self::new(StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded", DEADLINE))
             }
-            Error::Route(RouteError::BadRequest(_)) => told(StatusCode::BAD_REQUEST, "invalid_request"),
+            Error::Route(RouteError::BadRequest(_)) => {
+                with_status(StatusCode::BAD_REQUEST, "invalid_request")
+            }
             Error::Route(RouteError::InvalidReply(_)) => {
-                told(StatusCode::UNPROCESSABLE_ENTITY, "invalid_reply")
+                with_status(StatusCode::UNPROCESSABLE_ENTITY, "invalid_reply")
             }
             Error::Route(RouteError::Internal(_)) => {
-                no_retry(told(StatusCode::INTERNAL_SERVER_ERROR, "internal"))
+                no_retry(with_status(StatusCode::INTERNAL_SERVER_ERROR, "internal"))
             }
             &Error::Route(RouteError::DoesNotFit { prompt_tokens, context_tokens }) => Self {
                 tokens: Some((prompt_tokens, context_tokens)),
-                ..told(StatusCode::BAD_REQUEST, "context_length_exceeded")
+                ..with_status(StatusCode::BAD_REQUEST, "context_length_exceeded")
             },
             &Error::Route(RouteError::Upstream { status, retry_after: seconds, .. }) => {
-                let error =
-                    told(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), "upstream_error");
+                let error = with_status(
+                    StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
+                    "upstream_error",
+                );
                 seconds.into_iter().fold(error, retry_after)
             }
         }

@@ -61,8 +61,10 @@ impl Guard {
         Err(forbidden(format!("the host {host:?} is not allowed; --allow-host adds one")))
     }
 
-    /// Returns the origin if it is a foreign one that is allowed.
-    fn check_origin(&self, headers: &HeaderMap, host: &str) -> Result<Option<HeaderValue>, ApiError> {
+    /// Checks `Host` and `Origin`. Returns the origin if it is a foreign one that is allowed.
+    fn check_source(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, ApiError> {
+        let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+        self.check_host(host)?;
         let Some(value) = headers.get(header::ORIGIN) else { return Ok(None) };
         let origin = value.to_str().unwrap_or_default();
         if self.origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(origin)) {
@@ -83,12 +85,6 @@ impl Guard {
         let token = sent.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
         let is_right = token.is_some_and(|token| Digest::of([token.trim()]).0.ct_eq(&key.0).into());
         if is_right { Ok(()) } else { Err(unauthorized()) }
-    }
-
-    fn check_source(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, ApiError> {
-        let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-        self.check_host(host)?;
-        self.check_origin(headers, host)
     }
 }
 

@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use super::body::{self, Body};
-use super::error::ApiError;
+use super::error::{ApiError, JsonReply};
 use crate::app::{Daemon, Error};
 use crate::chat::{Conversation, parse_messages};
 use crate::retrieval::Embedder;
@@ -25,10 +25,8 @@ pub async fn search(State(daemon): State<Arc<Daemon>>, body: Body) -> Result<Jso
     let toolset = body.toolset().map_err(ApiError::bad)?;
     let ticket = daemon.lookups.admit()?;
     let all = daemon.service.served.current().all;
-    let offer = daemon
-        .request_tools
-        .offer(body.tools.as_ref(), all.clone(), all.source().clone(), toolset, &ticket)
-        .await?;
+    let catalog = all.source().clone();
+    let offer = daemon.request_tools.offer(body.tools.as_ref(), all, catalog, toolset, &ticket).await?;
     if offer.toolbox.catalog().is_empty() {
         return Err(ApiError::bad("there are no tools to search: send `tools`, or serve with --tools"));
     }
@@ -51,10 +49,7 @@ fn query(fields: &Value, defaults: &Options) -> Result<Request> {
     Ok(Request { conversation, options: Options { top_k, budget, ..defaults.clone() } })
 }
 
-pub async fn openai_embeddings(
-    State(daemon): State<Arc<Daemon>>,
-    body: Body,
-) -> Result<Json<Value>, ApiError> {
+pub async fn openai_embeddings(State(daemon): State<Arc<Daemon>>, body: Body) -> JsonReply {
     let encode: fn(&[f32]) -> Value = match body.fields["encoding_format"].as_str() {
         None | Some("float") => |vector| json!(vector),
         Some("base64") => {
@@ -62,7 +57,7 @@ pub async fn openai_embeddings(
         }
         Some(_) => return Err(ApiError::bad("`encoding_format` must be float or base64")),
     };
-    let Embedded { vectors, tokens, report } = embed(&daemon, &body.fields).await?;
+    let (vectors, tokens, report) = embed(&daemon, &body.fields).await?;
     let item = |(index, vector): (usize, &Vec<f32>)| json!({"object": "embedding", "index": index, "embedding": encode(vector)});
     Ok(Json(json!({
         "object": "list",
@@ -73,22 +68,14 @@ pub async fn openai_embeddings(
     })))
 }
 
-pub async fn ollama_embeddings(
-    State(daemon): State<Arc<Daemon>>,
-    body: Body,
-) -> Result<Json<Value>, ApiError> {
-    let Embedded { vectors, tokens, report } = embed(&daemon, &body.fields).await?;
+pub async fn ollama_embeddings(State(daemon): State<Arc<Daemon>>, body: Body) -> JsonReply {
+    let (vectors, tokens, report) = embed(&daemon, &body.fields).await?;
     let model = daemon.service.served.indexer.embedder().name();
     Ok(Json(json!({"model": model, "embeddings": vectors, "prompt_eval_count": tokens, "shortlist": report})))
 }
 
-struct Embedded {
-    vectors: Vec<Vec<f32>>,
-    tokens: usize,
-    report: Value,
-}
-
-async fn embed(daemon: &Daemon, fields: &Value) -> Result<Embedded, ApiError> {
+/// The vectors, the tokens read, and what goes under `shortlist` in the reply.
+async fn embed(daemon: &Daemon, fields: &Value) -> Result<(Vec<Vec<f32>>, usize, Value), ApiError> {
     let (embedder, meter) = (daemon.service.served.indexer.embedder().clone(), daemon.service.meter.clone());
     let inputs = inputs(fields, &embedder).map_err(ApiError::bad)?;
     let ticket = daemon.lookups.admit()?;
@@ -107,7 +94,7 @@ async fn embed(daemon: &Daemon, fields: &Value) -> Result<Embedded, ApiError> {
             format!("only the first {} tokens of input {index} were read", counts[index])
         };
         let report = json!({"warnings": cut.map(warning).collect::<Vec<_>>()});
-        Ok(Embedded { vectors, tokens: counts.iter().sum(), report })
+        Ok((vectors, counts.iter().sum(), report))
     };
     Ok(ticket.blocking(work).await?)
 }

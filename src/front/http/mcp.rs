@@ -24,10 +24,7 @@ pub async fn route(State(daemon): State<Arc<Daemon>>, request: Request) -> Resul
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
         .with_json_response(true);
-    let service = StreamableHttpService::new(
-        move || Ok(front.clone()),
-        Arc::new(NeverSessionManager::default()),
-        config,
-    );
+    let sessions = Arc::new(NeverSessionManager::default());
+    let service = StreamableHttpService::new(move || Ok(front.clone()), sessions, config);
     Ok(service.handle(Request::from_parts(head, axum::body::Body::from(bytes))).await.into_response())
 }

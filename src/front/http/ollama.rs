@@ -16,8 +16,7 @@ use super::chat;
 use super::error::ApiError;
 use crate::app::{ChatEvent, ChatRequest, Daemon, Event, Reply};
 use crate::base::digest::Digest;
-use crate::router::Finish;
-use crate::router::Options;
+use crate::router::{Finish, Options};
 
 /// The release of Ollama whose protocol is spoken. Clients turn features off for lower ones.
 const PROTOCOL_VERSION: &str = "0.12.0";

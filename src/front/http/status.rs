@@ -1,7 +1,6 @@
 //! `/health`, `/v1/stats` and `/metrics`. None of them waits for the model.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -9,9 +8,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -19,8 +18,7 @@ use serde_json::{Value, json};
 use super::error::ApiError;
 use crate::app::{Chore, Daemon, Error};
 use crate::base::sync::lock;
-use crate::machine::board;
-use crate::machine::measure;
+use crate::machine::{board, measure};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -58,17 +56,11 @@ impl Machine {
             simulated: daemon.service.root.is_simulated(),
             watts: daemon.service.meter.watts(),
             celsius: board::temperatures(&daemon.service.root),
-            resident_bytes: resident_bytes(),
+            resident_bytes: measure::resident_bytes(),
             available_bytes: board::memory(&daemon.service.root).usable_bytes(),
         };
         tokio::task::spawn_blocking(read).await.map_err(|_| Error::panicked().into())
     }
-}
-
-fn resident_bytes() -> Option<u64> {
-    let status = board::read_text(Path::new("/proc/self/status")).ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
-    Some(kibibytes.parse::<u64>().ok()? * 1024)
 }
 
 /// What the dashboard shows.
@@ -89,139 +81,92 @@ pub async fn stats(State(daemon): State<Arc<Daemon>>) -> Result<Json<Value>, Api
 }
 
 pub async fn metrics(State(daemon): State<Arc<Daemon>>) -> Result<impl IntoResponse, ApiError> {
-    let mut scrape = Scrape(Registry::default());
-    scrape.requests(&daemon);
-    scrape.daemon(&daemon);
-    scrape.machine(Machine::read(daemon).await?);
+    let mut registry = Registry::with_prefix("shortlist");
+    register_requests(&mut registry, &daemon);
+    register_state(&mut registry, &daemon, Machine::read(daemon.clone()).await?);
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &scrape.0)
+    prometheus_client::encoding::text::encode(&mut text, &registry)
         .map_err(|cause| Error::from(anyhow::Error::from(cause)))?;
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], text))
 }
 
-type Real = Counter<f64, AtomicU64>;
-type Level = Gauge<f64, AtomicU64>;
 type Label = [(&'static str, String); 1];
+type Counters = Family<Label, Counter<f64, AtomicU64>>;
 
-/// The metrics at one moment. One that is not measured is left out.
-struct Scrape(Registry);
+fn register_requests(registry: &mut Registry, daemon: &Daemon) {
+    let (stats, totals) = (&daemon.recorder.stats, daemon.recorder.stats.totals());
+    let answers = totals.requests.iter().map(|(name, &count)| (name, count as f64));
+    registry.register("requests", "Chat requests answered", counters("strategy", answers));
+    let errors = totals.errors.iter().map(|(code, &count)| (code, count as f64));
+    registry.register("errors", "Requests refused or failed", counters("code", errors));
+    registry.register("latency_seconds", "Time to answer", stats.latency_seconds.clone());
+    registry.register("queue_seconds", "Time waiting for the model", stats.queue_seconds.clone());
+    let tokens = [
+        ("prompt", totals.prompt_tokens as f64),
+        ("cached", totals.cached_tokens as f64),
+        ("completion", totals.completion_tokens as f64),
+        ("full_prompt", totals.full_prompt_tokens as f64),
+    ];
+    registry.register(
+        "tokens",
+        "Tokens, and those that the full list would have taken",
+        counters("kind", tokens),
+    );
+    let offered = totals.tools.iter().map(|(name, uses)| (name, uses.offered as f64));
+    registry.register("tool_offers", "Times that a tool was in the menu", counters("tool", offered));
+    let called = totals.tools.iter().map(|(name, uses)| (name, uses.called as f64));
+    registry.register("tool_calls", "Times that a tool was called", counters("tool", called));
 
-impl Scrape {
-    fn requests(&mut self, daemon: &Daemon) {
-        let stats = &daemon.recorder.stats;
-        let totals = stats.totals();
-        let real = |(name, count): (&str, u64)| (name.to_owned(), count as f64);
-        let answers = totals.requests.iter().map(|(name, &count)| real((name, count)));
-        self.counters("requests", "Chat requests answered", "strategy", answers);
-        self.counters("errors", "Requests refused or failed", "code", totals.errors.into_iter().map(real));
-        self.0.register("shortlist_latency_seconds", "Time to answer", stats.latency_seconds.clone());
-        self.0.register("shortlist_queue_seconds", "Time waiting for the model", stats.queue_seconds.clone());
-        let tokens = [
-            ("prompt", totals.prompt_tokens),
-            ("cached", totals.cached_tokens),
-            ("completion", totals.completion_tokens),
-            ("full_prompt", totals.full_prompt_tokens),
-        ];
-        self.counters(
-            "tokens",
-            "Tokens, and those that the full list would have taken",
-            "kind",
-            tokens.map(real),
-        );
-        let offered = totals.tools.iter().map(|(name, uses)| real((name, uses.offered)));
-        self.counters("tool_offers", "Times that a tool was in the menu", "tool", offered);
-        let called = totals.tools.iter().map(|(name, uses)| real((name, uses.called)));
-        self.counters("tool_calls", "Times that a tool was called", "tool", called);
-        self.counter("energy_joules", "Settled energy of the answers", totals.joules);
-        self.counter("unlogged", "Entries that the log could not take", Some(totals.unlogged as f64));
+    let compared = &totals.compared;
+    let sides = [("shortlist", &compared.shortlist), ("full", &compared.full)];
+    let seconds = sides.map(|(side, cost)| (side, cost.latency_ms / 1e3));
+    registry.register("compared_seconds", "Time of the compared requests", counters("side", seconds));
+    let joules = sides.iter().filter_map(|&(side, cost)| Some((side, cost.joules?)));
+    registry.register("compared_joules", "Energy of the compared requests", counters("side", joules));
 
-        let compared = totals.compared;
-        self.counter(
-            "comparisons",
-            "Requests also answered with the full list",
-            Some(compared.requests as f64),
-        );
-        self.counter("comparisons_agreed", "Those with the same calls", Some(compared.same_calls as f64));
-        let sides = [("shortlist", &compared.shortlist), ("full", &compared.full)];
-        let seconds = sides.map(|(side, cost)| (side.into(), cost.latency_ms / 1e3));
-        self.counters("compared_seconds", "Time of the compared requests", "side", seconds);
-        let joules = sides.iter().filter_map(|&(side, cost)| Some((side.into(), cost.joules?)));
-        self.counters("compared_joules", "Energy of the compared requests", "side", joules);
+    let cpu = |kind| daemon.service.model.worker.chore_cpu(kind).as_secs_f64();
+    let warm_up = cpu(Chore::WarmCatalog) + cpu(Chore::WarmRequest);
+    for (name, help, value) in [
+        ("energy_joules", "Settled energy of the answers", totals.joules),
+        ("unlogged", "Entries that the log could not take", Some(totals.unlogged as f64)),
+        ("comparisons", "Requests also answered with the full list", Some(compared.requests as f64)),
+        ("comparisons_agreed", "Those with the same calls", Some(compared.same_calls as f64)),
+        ("warm_up_cpu_seconds", "CPU time spent on warm-up", Some(warm_up)),
+        ("compare_cpu_seconds", "CPU time spent on idle comparisons", Some(cpu(Chore::Compare))),
+        ("cpu_seconds", "CPU time of the process", Some(measure::cpu_time().as_secs_f64())),
+    ] {
+        // What is not measured is left out.
+        value.into_iter().for_each(|value| registry.register(name, help, ConstCounter::new(value)));
     }
+}
 
-    fn daemon(&mut self, daemon: &Daemon) {
-        let cpu = |kind| daemon.service.model.worker.chore_cpu(kind).as_secs_f64();
-        let warm_up = cpu(Chore::WarmCatalog) + cpu(Chore::WarmRequest);
-        self.counter("warm_up_cpu_seconds", "CPU time spent on warm-up", Some(warm_up));
-        self.counter("compare_cpu_seconds", "CPU time spent on idle comparisons", Some(cpu(Chore::Compare)));
-        self.counter("cpu_seconds", "CPU time of the process", Some(measure::cpu_time().as_secs_f64()));
-        let is_warm = !daemon.service.model.worker.chores().contains(&Chore::WarmCatalog);
-        let levels = [
-            ("warm", "Whether the served catalog's warm-up is over", is_warm.into()),
-            ("queue", "Chat requests in progress or waiting", daemon.chats.in_progress()),
-            ("catalog_tools", "Tools served", daemon.service.served.current().all.catalog().len()),
-            (
-                "catalog_stale",
-                "Whether the last reload failed",
-                lock(&daemon.service.served.reload_error).is_some().into(),
-            ),
-            (
-                "request_tools_bytes",
-                "Estimated memory of remembered tool lists",
-                daemon.request_tools.cached_bytes(),
-            ),
-        ];
-        for (name, help, level) in levels {
-            self.gauge(name, help, Some(level as f64));
-        }
+fn register_state(registry: &mut Registry, daemon: &Daemon, machine: Machine) {
+    let (served, list_bytes) = (&daemon.service.served, daemon.request_tools.cached_bytes());
+    let is_warm = !daemon.service.model.worker.chores().contains(&Chore::WarmCatalog);
+    let is_stale = lock(&served.reload_error).is_some();
+    for (name, help, value) in [
+        ("warm", "Whether the served catalog's warm-up is over", Some(f64::from(is_warm))),
+        ("queue", "Chat requests in progress or waiting", Some(daemon.chats.in_progress() as f64)),
+        ("catalog_tools", "Tools served", Some(served.current().all.catalog().len() as f64)),
+        ("catalog_stale", "Whether the last reload failed", Some(is_stale.into())),
+        ("request_tools_bytes", "Estimated memory of remembered tool lists", Some(list_bytes as f64)),
+        ("simulated", "Whether sensors are read under --sysfs-root", Some(machine.simulated.into())),
+        ("power_watts", "The sensor's latest reading", machine.watts),
+        ("resident_bytes", "Memory of the process", machine.resident_bytes.map(|bytes| bytes as f64)),
+    ] {
+        value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
     }
+    let zones = Family::<Label, Gauge<f64, AtomicU64>>::default();
+    for (zone, celsius) in machine.celsius {
+        zones.get_or_create(&[("zone", zone)]).set(celsius);
+    }
+    registry.register("temperature_celsius", "Thermal zones", zones);
+}
 
-    fn machine(&mut self, machine: Machine) {
-        self.gauge(
-            "simulated",
-            "Whether sensors are read under --sysfs-root",
-            Some(u8::from(machine.simulated).into()),
-        );
-        self.gauge("power_watts", "The sensor's latest reading", machine.watts);
-        self.gauge(
-            "resident_bytes",
-            "Memory of the process",
-            machine.resident_bytes.map(|bytes| bytes as f64),
-        );
-        let zones = Family::<Label, Level>::default();
-        for (zone, celsius) in machine.celsius {
-            zones.get_or_create(&[("zone", zone)]).set(celsius);
-        }
-        self.0.register("shortlist_temperature_celsius", "Thermal zones", zones);
+fn counters(label: &'static str, values: impl IntoIterator<Item = (impl ToString, f64)>) -> Counters {
+    let family = Counters::default();
+    for (key, value) in values {
+        family.get_or_create(&[(label, key.to_string())]).inc_by(value);
     }
-
-    fn counter(&mut self, name: &str, help: &str, value: Option<f64>) {
-        if let Some(value) = value {
-            let counter = Real::default();
-            counter.inc_by(value);
-            self.0.register(format!("shortlist_{name}"), help, counter);
-        }
-    }
-
-    fn gauge(&mut self, name: &str, help: &str, value: Option<f64>) {
-        if let Some(value) = value {
-            let gauge = Level::default();
-            gauge.set(value);
-            self.0.register(format!("shortlist_{name}"), help, gauge);
-        }
-    }
-
-    fn counters(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &'static str,
-        values: impl IntoIterator<Item = (String, f64)>,
-    ) {
-        let family = Family::<Label, Real>::default();
-        for (key, value) in values {
-            family.get_or_create(&[(label, key)]).inc_by(value);
-        }
-        self.0.register(format!("shortlist_{name}"), help, family);
-    }
+    family
 }

@@ -94,26 +94,23 @@ pub fn kernels() -> Kernels {
     Kernels::compare(&compiled.map(|(name, _)| *name).collect::<Vec<_>>(), &wanted())
 }
 
-#[cfg(target_arch = "x86_64")]
+/// The instruction sets that this CPU offers, and that decide the speed.
 fn wanted() -> Vec<&'static str> {
+    #[cfg(target_arch = "x86_64")]
     let offered = [
         ("avx2", is_x86_feature_detected!("avx2")),
         ("fma", is_x86_feature_detected!("fma")),
         ("f16c", is_x86_feature_detected!("f16c")),
     ];
-    offered.into_iter().filter_map(|(name, offered)| offered.then_some(name)).collect()
-}
-
-#[cfg(target_arch = "aarch64")]
-fn wanted() -> Vec<&'static str> {
-    use std::arch::is_aarch64_feature_detected as offers;
     // The tuned package needs both. Xavier has only fp16, and the baseline is the right build for it.
-    if offers!("dotprod") && offers!("fp16") { vec!["dotprod", "fp16"] } else { Vec::new() }
-}
-
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-fn wanted() -> Vec<&'static str> {
-    Vec::new()
+    #[cfg(target_arch = "aarch64")]
+    let offered = {
+        use std::arch::is_aarch64_feature_detected as offers;
+        ["dotprod", "fp16"].map(|name| (name, offers!("dotprod") && offers!("fp16")))
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let offered: [(&str, bool); 0] = [];
+    offered.into_iter().filter_map(|(name, offered)| offered.then_some(name)).collect()
 }
 
 #[cfg(test)]

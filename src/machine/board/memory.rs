@@ -1,6 +1,6 @@
 //! How much memory this process may still take, from the machine and from its control groups.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,22 +31,18 @@ impl Memory {
 
 /// Memory now. A simulated board without `/proc/meminfo` has the memory of the machine it runs on.
 pub fn memory(root: &Root) -> Memory {
-    let (total_bytes, available_bytes) = simulated_memory(root).unwrap_or_else(|| {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        (system.total_memory(), system.available_memory())
-    });
-    let limits = cgroup_limits(root);
-    Memory {
-        total_bytes,
-        available_bytes,
-        cgroup_limit: limits.iter().map(|limit| limit.bytes).min(),
-        cgroup_remaining: limits.iter().map(|limit| limit.remaining).min(),
-    }
+    let (total_bytes, available_bytes) =
+        meminfo(root).or_else(|| meminfo(&Root::default())).unwrap_or_default();
+    let membership = root.text("/proc/self/cgroup").unwrap_or_default();
+    let limits = CONTROLLERS.iter().flat_map(|controller| controller.limits(root, &membership));
+    let (limits, remaining): (Vec<_>, Vec<_>) = limits.unzip();
+    let (cgroup_limit, cgroup_remaining) = (limits.into_iter().min(), remaining.into_iter().min());
+    Memory { total_bytes, available_bytes, cgroup_limit, cgroup_remaining }
 }
 
-fn simulated_memory(root: &Root) -> Option<(u64, u64)> {
-    let info = root.is_simulated().then(|| root.text("/proc/meminfo"))??;
+/// The total and the available bytes.
+fn meminfo(root: &Root) -> Option<(u64, u64)> {
+    let info = root.text("/proc/meminfo")?;
     let bytes = |key| Some(value(&info, key)?.saturating_mul(1024));
     Some((bytes("MemTotal:")?, bytes("MemAvailable:").or_else(|| bytes("MemFree:"))?))
 }
@@ -57,11 +53,6 @@ fn value(text: &str, key: &str) -> Option<u64> {
         let mut words = line.split_whitespace();
         (words.next()? == key).then(|| words.next()?.parse().ok())?
     })
-}
-
-struct Limit {
-    bytes: u64,
-    remaining: u64,
 }
 
 /// The file names of one version of the memory controller.
@@ -91,33 +82,24 @@ const CONTROLLERS: [Controller; 2] = [
 ];
 
 impl Controller {
-    /// This process's group and all above it. In a container only the top one may exist.
-    fn groups(&self, root: &Root, membership: &str) -> Vec<PathBuf> {
+    /// The limits of this process's group and all above it. In a container only the top one may exist.
+    fn limits(&self, root: &Root, membership: &str) -> Vec<(u64, u64)> {
         let own = membership.lines().find_map(|line| {
             let (names, path) = line.split_once(':')?.1.split_once(':')?;
             names.split(',').any(|name| name == self.name).then_some(path)
         });
         let own = Path::new(own.unwrap_or_default().trim_start_matches('/'));
-        own.ancestors().map(|group| root.path(self.mount).join(group)).collect()
+        own.ancestors().filter_map(|group| self.limit(&root.path(self.mount).join(group))).collect()
     }
 
-    fn limit(&self, group: &Path) -> Option<Limit> {
+    /// The group's limit, and the room left under it.
+    fn limit(&self, group: &Path) -> Option<(u64, u64)> {
         let bytes = self.limits.iter().filter_map(|file| read_number::<u64>(&group.join(file))).min()?;
         let stat = read_text(&group.join("memory.stat")).unwrap_or_default();
         let cache = self.cache.iter().filter_map(|key| value(&stat, key)).fold(0, u64::saturating_add);
         let used = read_number::<u64>(&group.join(self.usage)).unwrap_or(0).saturating_sub(cache);
-        (bytes < UNLIMITED_BYTES).then(|| Limit { bytes, remaining: bytes.saturating_sub(used) })
+        (bytes < UNLIMITED_BYTES).then(|| (bytes, bytes.saturating_sub(used)))
     }
-}
-
-fn cgroup_limits(root: &Root) -> Vec<Limit> {
-    let membership = root.text("/proc/self/cgroup").unwrap_or_default();
-    CONTROLLERS
-        .iter()
-        .flat_map(|controller| {
-            controller.groups(root, &membership).into_iter().filter_map(|group| controller.limit(&group))
-        })
-        .collect()
 }
 
 #[cfg(test)]

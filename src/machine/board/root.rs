@@ -53,13 +53,9 @@ pub(super) fn read_number<T: FromStr>(path: &Path) -> Option<T> {
 
 /// The entries of `folder` whose names start with `prefix`, sorted. Empty if it cannot be listed.
 pub fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
-    let mut found: Vec<_> = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect();
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    let mut found: Vec<_> = named.map(|entry| entry.path()).collect();
     found.sort();
     found
 }

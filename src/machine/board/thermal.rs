@@ -15,10 +15,11 @@ pub fn temperatures(root: &Root) -> BTreeMap<String, f64> {
         let real = (-60.0..200.0).contains(&celsius) && !kind.starts_with("pmic");
         real.then(|| (kind.trim_end_matches("-thermal").trim_end_matches("-therm").to_owned(), celsius))
     });
-    readings.fold(BTreeMap::new(), |mut hottest, (zone, celsius)| {
+    let mut hottest = BTreeMap::new();
+    for (zone, celsius) in readings {
         hottest.entry(zone).and_modify(|known| *known = celsius.max(*known)).or_insert(celsius);
-        hottest
-    })
+    }
+    hottest
 }
 
 /// The cooling devices that are holding a clock down now. A running fan is not throttling.

@@ -116,7 +116,7 @@ impl Fit {
     }
 
     /// Ranks fits, lowest first. A wrong filter can match the readings too, but only with a power
-    /// that swings, so steady power and the stated `lag` are preferred.
+    /// that swings, so steady power and the sensor's nominal `lag` are preferred.
     pub fn cost(&self, lag: f64) -> f64 {
         let swings: f64 = self.watts.windows(2).map(|pair| (pair[1] - pair[0]).powi(2)).sum();
         let (Filter::Recursive(length) | Filter::Sliding(length) | Filter::Block { period: length, .. }) =

@@ -16,7 +16,7 @@ mod trace;
 pub use conditions::{Conditions, LLAMA_CPP_CRATE_VERSION, Setup};
 pub use energy::{Doubt, Energy, Scope};
 pub use meter::{Meter, Reading};
-pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes};
+pub use process::{cpu_time, held_memory_bytes, millis, peak_memory_bytes, resident_bytes};
 pub use sensor::Description;
 
 /// The median wall time of `work` in microseconds, for micro-benchmarks.

@@ -24,6 +24,11 @@ pub fn held_memory_bytes() -> Option<u64> {
     status_bytes("RssAnon:")
 }
 
+/// All the memory that is resident now.
+pub fn resident_bytes() -> Option<u64> {
+    status_bytes("VmRSS:")
+}
+
 fn status_bytes(key: &str) -> Option<u64> {
     let status = read_text(Path::new("/proc/self/status")).ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(key))?;

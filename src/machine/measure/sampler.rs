@@ -30,8 +30,9 @@ const CPU_SECONDS: f64 = 0.25;
 /// More than any machine with these sensors draws: a counter was reset or garbled.
 const MAX_WATTS: f64 = 20_000.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Status {
+    #[default]
     Searching,
     Working,
     /// No readings now, but the sampler keeps trying.
@@ -40,6 +41,7 @@ pub enum Status {
     Absent,
 }
 
+#[derive(Default)]
 pub struct State {
     pub status: Status,
     pub trace: Trace,
@@ -76,22 +78,9 @@ pub struct Shared {
 
 impl Shared {
     fn new(root: &Root) -> Self {
-        let state = State {
-            status: Status::Searching,
-            trace: Trace::new(sensor::JETSON_LAG_SECONDS),
-            description: Description { simulated: root.is_simulated(), ..Description::default() },
-            filter: None,
-            last_report: 0.0,
-            is_sleeping: false,
-            warned: false,
-            stopped: false,
-        };
-        Self {
-            epoch: Instant::now(),
-            state: Mutex::new(state),
-            sampled: Condvar::new(),
-            wanted: Condvar::new(),
-        }
+        let mut state = State::default();
+        state.description.simulated = root.is_simulated();
+        Self { epoch: Instant::now(), state: state.into(), sampled: Condvar::new(), wanted: Condvar::new() }
     }
 
     pub fn now(&self) -> f64 {
@@ -167,20 +156,18 @@ impl Shared {
 pub fn start(root: Root) -> Arc<Shared> {
     let shared = Arc::new(Shared::new(&root));
     let for_thread = Arc::clone(&shared);
-    let spawned =
-        thread::Builder::new().name("power".into()).spawn(move || Sampler::new(root, for_thread).run());
-    if let Err(error) = spawned {
-        shared
-            .lock()
-            .fail(Problem::new(format!("cannot start a thread: {error}"), "raise the limit on tasks"));
+    let run = move || Sampler { root, ..Sampler::default() }.run(&for_thread);
+    if let Err(error) = thread::Builder::new().name("power".into()).spawn(run) {
+        let problem = Problem::new(format!("cannot start a thread: {error}"), "raise the limit on tasks");
+        shared.lock().fail(problem);
     }
     shared
 }
 
+#[derive(Default)]
 struct Sampler {
     root: Root,
-    shared: Arc<Shared>,
-    sensor: Option<Box<dyn Sensor>>,
+    sensor: Option<Sensor>,
     /// What the last successful search found, to show again when a failure passes.
     found: Description,
     previous: Option<(f64, Value)>,
@@ -192,56 +179,38 @@ struct Sampler {
 }
 
 impl Sampler {
-    fn new(root: Root, shared: Arc<Shared>) -> Self {
-        Self {
-            root,
-            shared,
-            sensor: None,
-            found: Description::default(),
-            previous: None,
-            failing_since: None,
-            searched: 0.0,
-            fully_searched: 0.0,
-            others_cpu: None,
-            other_cores: 0.0,
-        }
-    }
-
-    fn run(mut self) {
-        self.search(Search::Full);
+    fn run(mut self, shared: &Shared) {
+        self.search(shared, Search::Full);
         // A Jetson's driver may load after we start. Elsewhere, no sensor now means none later.
         let may_appear = self.root.is_simulated() || board::is_jetson(&self.root);
         if self.sensor.is_none() && !may_appear {
-            return self.shared.report(|state| state.status = Status::Absent);
+            return shared.report(|state| state.status = Status::Absent);
         }
         loop {
-            self.sample();
-            if !self.shared.pause(self.failing_since.is_some()) {
+            self.sample(shared);
+            if !shared.pause(self.failing_since.is_some()) {
                 return;
             }
-            let now = self.shared.now();
+            let now = shared.now();
             let lost =
                 self.sensor.is_none() || self.failing_since.is_some_and(|since| now > since + SEARCH_SECONDS);
             if lost && now > self.searched + SEARCH_SECONDS {
-                self.search(if now > self.fully_searched + FULL_SEARCH_SECONDS {
-                    Search::Full
-                } else {
-                    Search::FilesOnly
-                });
+                let is_full_due = now > self.fully_searched + FULL_SEARCH_SECONDS;
+                self.search(shared, if is_full_due { Search::Full } else { Search::FilesOnly });
             }
         }
     }
 
     /// Looks for a sensor. One that was lost is kept until another is found, since it may come back.
-    fn search(&mut self, search: Search) {
+    fn search(&mut self, shared: &Shared, search: Search) {
         let (sensor, description) = sensor::find(&self.root, search);
-        self.searched = self.shared.now();
+        self.searched = shared.now();
         if search == Search::Full {
             self.fully_searched = self.searched;
         }
         if sensor.is_some() {
             let same = (&description.source, description.scope) == (&self.found.source, self.found.scope);
-            self.shared.report(|state| {
+            shared.report(|state| {
                 if !same {
                     state.trace.forget_samples();
                     state.filter = None;
@@ -250,7 +219,7 @@ impl Sampler {
             });
             (self.sensor, self.found, self.previous) = (sensor, description, None);
         } else if self.sensor.is_none() {
-            self.shared.report(|state| {
+            shared.report(|state| {
                 state.status = Status::Failed;
                 if let Some(problem) = description.problems.first().filter(|problem| problem.warns) {
                     state.fail(problem.clone());
@@ -260,17 +229,17 @@ impl Sampler {
         }
     }
 
-    fn sample(&mut self) {
+    fn sample(&mut self, shared: &Shared) {
         let Some(sensor) = &mut self.sensor else { return };
-        let result = sensor.read();
-        let now = self.shared.now();
+        let result = sensor();
+        let now = shared.now();
         match result {
             Ok(value) => {
                 self.failing_since = None;
                 self.watch_other_processes(now);
                 let sample =
                     self.previous.replace((now, value)).and_then(|last| self.between(last, (now, value)));
-                self.shared.report(|state| {
+                shared.report(|state| {
                     if std::mem::replace(&mut state.status, Status::Working) != Status::Working {
                         state.description = self.found.clone();
                     }
@@ -281,7 +250,7 @@ impl Sampler {
             }
             Err(problem) => {
                 let since = *self.failing_since.get_or_insert(now);
-                self.shared.report(|state| {
+                shared.report(|state| {
                     if now >= since + FAILURE_SECONDS {
                         state.fail(problem);
                     }
@@ -299,15 +268,8 @@ impl Sampler {
             }
             _ => return None,
         };
-        let other_cores = self.other_cores;
-        (watts <= MAX_WATTS).then_some(Sample {
-            start,
-            end,
-            watts,
-            reading: reading as f32,
-            other_cores,
-            quiet: false,
-        })
+        let (reading, other_cores) = (reading as f32, self.other_cores);
+        (watts <= MAX_WATTS).then_some(Sample { start, end, watts, reading, other_cores, quiet: false })
     }
 
     /// The sensor cannot tell another process's load from the query's, but their CPU times can.

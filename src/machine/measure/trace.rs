@@ -4,6 +4,8 @@
 
 use std::collections::VecDeque;
 
+use super::sensor::JETSON_LAG_SECONDS;
+
 /// A recursive filter keeps 0.25% of a step after this many time constants.
 pub const TAIL_LAGS: f64 = 6.0;
 const MIN_TAIL_SECONDS: f64 = 0.25;
@@ -70,13 +72,15 @@ pub struct Trace {
     last_end: f64,
 }
 
-impl Trace {
+impl Default for Trace {
     /// Starts at time zero. What ran before is unknown, so it counts as work that has just ended.
-    pub fn new(lag: f64) -> Self {
-        let before = Work { id: 0, start: -1.0, end: 0.0 };
+    fn default() -> Self {
+        let (lag, before) = (JETSON_LAG_SECONDS, Work { id: 0, start: -1.0, end: 0.0 });
         Self { lag, samples: VecDeque::new(), work: [before].into(), next_id: 1, open: 0, last_end: 0.0 }
     }
+}
 
+impl Trace {
     /// How long work goes on showing in the readings after it ends.
     pub fn tail(&self) -> f64 {
         (TAIL_LAGS * self.lag).max(MIN_TAIL_SECONDS)

@@ -75,9 +75,7 @@ impl<'a> Grounding<'a> {
             lists.into_iter().map(|(name, list)| Slot::new(tool, name, list, &request, &is_action)).collect();
         drop_misplaced(&mut slots, &request);
         let is_named = slots.iter().any(|slot| !slot.allowed.is_empty());
-        let has_whole_name = slots
-            .iter()
-            .any(|slot| slot.list.items.iter().any(|item| !request.exact_matches(&item.phrases).is_empty()));
+        let has_whole_name = slots.iter().flat_map(|slot| &slot.list.items).any(|item| request.names(item));
         for slot in &mut slots {
             slot.allow_from_context(self.messages, position, is_named || has_whole_name);
         }
@@ -102,22 +100,19 @@ fn own_words(tool: &Tool) -> HashSet<String> {
 
 /// "The thermostat in the bedroom" is not the kitchen's thermostat, whatever that is called.
 fn drop_misplaced(slots: &mut [Slot], request: &Utterance) {
-    let said_whole = |slot: &Slot| -> Vec<String> {
-        let whole = slot.allowed.iter().filter(|item| !request.exact_matches(&item.phrases).is_empty());
+    let named_in_full = |slot: &Slot| -> Vec<String> {
+        let whole = slot.allowed.iter().filter(|item| request.names(item));
         whole.map(|item| item.value().to_owned()).collect()
     };
-    let positions: Vec<_> = slots.iter().map(|slot| (slot.parameter, said_whole(slot))).collect();
+    let positions: Vec<_> = slots.iter().map(|slot| (slot.parameter, named_in_full(slot))).collect();
     for slot in slots {
         for (parameter, named) in positions.iter().filter(|(_, named)| !named.is_empty()) {
             let is_there = |item: &&Item| {
                 item.companion(parameter).is_none_or(|own| named.iter().any(|name| name == own))
             };
             if !slot.allowed.is_empty() && !slot.allowed.iter().any(is_there) {
-                slot.mentions = Mentions {
-                    near: std::mem::take(&mut slot.allowed),
-                    is_contradicted: true,
-                    ..Mentions::default()
-                };
+                let near = std::mem::take(&mut slot.allowed);
+                slot.mentions = Mentions { near, is_contradicted: true, ..Mentions::default() };
             }
         }
     }
@@ -162,7 +157,7 @@ impl<'a> Slot<'a> {
         let arguments = message.calls.iter().map(|call| call.arguments.to_string());
         let text = arguments.chain([message.content.clone()]).collect::<Vec<_>>().join("\n");
         let utterance = Utterance::new(&text);
-        self.items.iter().copied().filter(|item| !utterance.exact_matches(&item.phrases).is_empty()).collect()
+        self.items.iter().copied().filter(|item| utterance.names(item)).collect()
     }
 
     /// Whether the request names its values, so that selectors such as `area` are not needed.
@@ -190,10 +185,8 @@ impl<'a> Slot<'a> {
         let near: Vec<_> = near.filter(|value| seen.insert(*value)).collect();
         let subject = if self.parameter == "name" { "one".into() } else { spoken(self.parameter) };
         let is_listed = self.list.items.iter().any(|item| item.phrases.contains(&phrase(written)));
-        let opening = match is_listed
-            || written.trim().is_empty()
-            || near.len() > 1 && !self.mentions.is_contradicted
-        {
+        let is_ambiguous = near.len() > 1 && !self.mentions.is_contradicted;
+        let opening = match is_listed || is_ambiguous || written.trim().is_empty() {
             true => String::new(),
             false => format!("I do not know \"{}\". ", head(written, MAX_QUOTED_BYTES)),
         };
@@ -238,10 +231,8 @@ impl Binding<'_> {
             let differ =
                 |a: &Item, b: &Item| a.value() == b.value() && a.companion(selector) != b.companion(selector);
             if best.iter().any(|a| best.iter().any(|b| differ(a, b))) {
-                self.restrict(
-                    selector,
-                    best.iter().filter_map(|item| item.companion(selector)).map(String::from).collect(),
-                );
+                let values = best.iter().filter_map(|item| item.companion(selector));
+                self.restrict(selector, values.map(String::from).collect());
                 self.require(selector);
             } else {
                 self.forbid(selector);
@@ -263,11 +254,11 @@ impl Binding<'_> {
         for selector in selectors {
             let kinds =
                 slot.items.iter().flat_map(|item| &item.with).filter(|with| with.parameter == *selector);
-            let (said, others): (Vec<_>, Vec<_>) =
+            let (mentioned, others): (Vec<_>, Vec<_>) =
                 kinds.partition(|with| !request.exact_matches(&with.phrases).is_empty());
             let values = |kinds: &[&Companion]| kinds.iter().map(|with| with.value.clone()).collect();
-            if !said.is_empty() {
-                self.restrict(selector, values(&said));
+            if !mentioned.is_empty() {
+                self.restrict(selector, values(&mentioned));
                 self.require(selector);
             } else if let Some(first) = others.first() {
                 self.restrict(selector, values(&others));

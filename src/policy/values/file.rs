@@ -18,12 +18,12 @@ pub(super) const MAX_NAME_BYTES: usize = 256;
 struct File {
     #[serde(rename = "version")]
     _version: Option<u32>,
-    lists: Vec<Written>,
+    lists: Vec<ListEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct ListEntry {
     /// `PARAMETER` of any tool, or `TOOLS.PARAMETER`.
     parameters: Vec<String>,
     values: Vec<String>,
@@ -37,13 +37,13 @@ pub(super) fn read(path: &Path) -> Result<Vec<List>> {
     let file: File = read_versioned(path)?;
     let count: usize = file.lists.iter().map(|list| list.values.len()).sum();
     ensure!(count <= MAX_VALUES, "{} has {count} values, and the limit is {MAX_VALUES}", path.display());
-    let checked = |(written, number): (Written, usize)| {
-        written.checked().with_context(|| format!("in list {number} of {}", path.display()))
+    let checked = |(entry, number): (ListEntry, usize)| {
+        entry.checked().with_context(|| format!("in list {number} of {}", path.display()))
     };
     file.lists.into_iter().zip(1..).map(checked).collect()
 }
 
-impl Written {
+impl ListEntry {
     fn checked(mut self) -> Result<List> {
         ensure!(!self.parameters.is_empty(), "`parameters` is empty");
         let parameter = |text: &String| {

@@ -69,13 +69,18 @@ impl<'t> Utterance<'t> {
             for &start in
                 phrase.first().and_then(|first| self.positions.get(&first.stem)).into_iter().flatten()
             {
-                let said = self.words[start..].iter().take(phrase.len()).map(|(term, _)| &term.stem);
-                if said.eq(phrase.iter().map(|term| &term.stem)) {
+                let stems = self.words[start..].iter().take(phrase.len()).map(|(term, _)| &term.stem);
+                if stems.eq(phrase.iter().map(|term| &term.stem)) {
                     found.extend(start..start + phrase.len());
                 }
             }
         }
         found
+    }
+
+    /// Whether the text holds one of the item's names in full.
+    pub fn names(&self, item: &Item) -> bool {
+        !self.exact_matches(&item.phrases).is_empty()
     }
 
     /// The words that belong to any of `phrases`, in whatever order.

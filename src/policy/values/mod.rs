@@ -66,11 +66,10 @@ impl ValueLists {
             !catalog.tools().iter().any(takes)
         };
         let unused = values.lists().flat_map(|list| &list.parameters).filter(is_unused);
-        unused
-            .map(|(tools, name)| {
-                format!("no tool {tools} has a text parameter `{name}` for its listed values")
-            })
-            .collect()
+        let warning = |(tools, name): &(Pattern, String)| {
+            format!("no tool {tools} has a text parameter `{name}` for its listed values")
+        };
+        unused.map(warning).collect()
     }
 }
 

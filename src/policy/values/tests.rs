@@ -4,18 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const ROOMS: [&str; 10] = [
-    "Kitchen",
-    "Living Room",
-    "Bedroom 1",
-    "Bedroom 2",
-    "Office",
-    "Hall",
-    "Porch",
-    "Pantry",
-    "Nursery",
-    "Cellar",
-];
+const ROOMS: &str = "Kitchen,Living Room,Bedroom 1,Bedroom 2,Office,Hall,Porch,Pantry,Nursery,Cellar";
 const DEVICES: [(&str, &str); 8] = [
     ("Light", "light"),
     ("Fan", "fan"),
@@ -31,7 +20,7 @@ const DEVICES: [(&str, &str); 8] = [
 fn prompt(more: &str) -> Message {
     let mut text =
         "Static Context: An overview of the areas and the devices in this smart home:\n".to_owned();
-    for room in ROOMS {
+    for room in ROOMS.split(',') {
         for (device, domain) in DEVICES {
             writeln!(text, "- names: {room} {device}\n  domain: {domain}\n  areas: {room}").unwrap();
         }
@@ -62,7 +51,7 @@ fn turn_off(request: &str, name: &str) -> Result<Value, String> {
 fn each_of_80_entities_is_the_only_one_that_its_name_allows() {
     let lists = ValueLists::default();
     let tool = intent("HassTurnOff", None);
-    for (room, (device, domain)) in ROOMS.into_iter().flat_map(|room| DEVICES.map(|device| (room, device))) {
+    for (room, (device, domain)) in ROOMS.split(',').flat_map(|room| DEVICES.map(|device| (room, device))) {
         let name = format!("{room} {device}");
         let messages =
             [prompt(""), Message::new(Role::User, format!("turn off the {}", name.to_lowercase()))];
@@ -91,10 +80,8 @@ fn a_device_that_was_not_asked_for_is_never_called() {
 fn the_model_can_always_write_an_unknown_name_and_cannot_widen_it_to_a_room() {
     for request in ["turn off the hall light and the sauna", "turn off the sauna in the cellar"] {
         let (schema, _) = decode(&[prompt(""), Message::new(Role::User, request)], json!({}));
-        assert!(
-            schema["properties"]["name"]["enum"].as_array().unwrap().contains(&json!("Sauna")),
-            "{schema}"
-        );
+        let names = schema["properties"]["name"]["enum"].as_array().unwrap();
+        assert!(names.contains(&json!("Sauna")), "{schema}");
         assert_eq!(schema["required"], json!(["name"]));
     }
 }
@@ -121,10 +108,8 @@ fn a_room_s_devices_of_one_kind_can_be_called_together() {
         Message::new(Role::User, "turn off the lights in the office"),
     ];
     let (schema, resolved) = decode(&messages, json!({"area": "office", "domain": ["light"]}));
-    assert_eq!(
-        (&schema["required"], &schema["properties"]["domain"]["items"]["enum"]),
-        (&json!(["domain"]), &json!(["light"]))
-    );
+    assert_eq!(schema["required"], json!(["domain"]));
+    assert_eq!(schema["properties"]["domain"]["items"]["enum"], json!(["light"]));
     assert_eq!(resolved, Ok(json!({"area": "Office", "domain": ["light"]})));
 }
 

@@ -41,7 +41,7 @@ impl Board {
             shape,
             lag_steps: LAG_STEPS,
             idle_watts: IDLE_WATTS,
-            trace: Trace::new(LAG_STEPS as f64 * STEP_SECONDS),
+            trace: Trace::default(),
             step: 0,
             recent: VecDeque::new(),
             output: IDLE_WATTS,
@@ -85,15 +85,8 @@ impl Board {
     fn sample(&mut self) {
         let (end, reading) = (self.now(), (self.output / 0.04).round() * 0.04);
         let (start, earlier) = std::mem::replace(&mut self.last, (end, reading));
-        let watts = earlier.midpoint(reading);
-        self.trace.push(Sample {
-            start,
-            end,
-            watts,
-            reading: reading as f32,
-            other_cores: 0.0,
-            quiet: false,
-        });
+        let (watts, reading) = (earlier.midpoint(reading), reading as f32);
+        self.trace.push(Sample { start, end, watts, reading, other_cores: 0.0, quiet: false });
     }
 
     fn finish(&mut self, work: Work) -> Work {

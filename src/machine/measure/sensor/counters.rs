@@ -42,27 +42,22 @@ impl Counter {
     }
 }
 
-struct Counters {
-    counters: Vec<Counter>,
-    joules: f64,
-    unchanged_reads: u32,
-}
-
-impl Sensor for Counters {
-    fn read(&mut self) -> Result<Value, Problem> {
-        let values = self.counters.iter().map(|c| (c.read_microjoules)()).collect::<Result<Vec<_>, _>>()?;
-        let gained: f64 =
-            self.counters.iter_mut().zip(values).map(|(counter, now)| counter.advance(now)).sum();
-        self.unchanged_reads = if gained > 0.0 { 0 } else { self.unchanged_reads.saturating_add(1) };
-        if self.unchanged_reads > MAX_UNCHANGED_READS {
+/// Adds the counters up into one running total.
+fn sensor(mut counters: Vec<Counter>) -> Sensor {
+    let (mut joules, mut unchanged_reads) = (0.0, 0u32);
+    Box::new(move || {
+        let values = counters.iter().map(|c| (c.read_microjoules)()).collect::<Result<Vec<_>, _>>()?;
+        let gained: f64 = counters.iter_mut().zip(values).map(|(counter, now)| counter.advance(now)).sum();
+        unchanged_reads = if gained > 0.0 { 0 } else { unchanged_reads.saturating_add(1) };
+        if unchanged_reads > MAX_UNCHANGED_READS {
             return Err(Problem::new("the energy counters stand still", CHECK_DRIVER));
         }
-        self.joules += gained;
-        Ok(Value::Joules(self.joules))
-    }
+        joules += gained;
+        Ok(Value::Joules(joules))
+    })
 }
 
-pub fn find(root: &Root, search: Search, description: &mut Description) -> Option<Box<dyn Sensor>> {
+pub fn find(root: &Root, search: Search, description: &mut Description) -> Option<Sensor> {
     let mut or_none = |found: Result<Vec<Counter>, Problem>| {
         found.map_err(|problem| description.problems.push(problem)).unwrap_or_default()
     };
@@ -76,15 +71,12 @@ pub fn find(root: &Root, search: Search, description: &mut Description) -> Optio
         (false, false) => ("rapl+nvml", Scope::CpuAndGpu, NVML_LAG_MS),
     };
     counters.extend(cards);
-    description.rails.extend(counters.iter().map(|c| Rail {
-        name: c.name.clone(),
-        counted: true,
-        watts: None,
-    }));
+    let rail = |counter: &Counter| Rail { name: counter.name.clone(), counted: true, watts: None };
+    description.rails.extend(counters.iter().map(rail));
     description.source = Some(source.to_owned());
     description.scope = Some(scope);
     description.lag_ms = Some(lag_ms);
-    Some(Box::new(Counters { counters, joules: 0.0, unchanged_reads: 0 }))
+    Some(sensor(counters))
 }
 
 /// Packages and their memory. Cores lie inside a package, and `psys` and the MMIO zones repeat it.

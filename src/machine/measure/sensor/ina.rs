@@ -12,7 +12,6 @@ const CYCLE_MS: f64 = 0.84;
 /// Beyond any setting in use. It keeps every wait short when a file holds nonsense.
 const MAX_LAG_MS: f64 = 2000.0;
 
-#[derive(Clone)]
 struct Channel {
     label: String,
     driver: &'static str,
@@ -33,15 +32,7 @@ impl Channel {
     }
 }
 
-struct Monitor(Vec<Channel>);
-
-impl Sensor for Monitor {
-    fn read(&mut self) -> Result<Value, Problem> {
-        rails::sum(self.0.iter().map(Channel::watts)).map(Value::Watts)
-    }
-}
-
-pub fn find(root: &Root, description: &mut Description) -> Option<Box<dyn Sensor>> {
+pub fn find(root: &Root, description: &mut Description) -> Option<Sensor> {
     let mut readable = Vec::new();
     for channel in channels(root, &mut description.problems) {
         // One chip shows under several paths.
@@ -53,23 +44,17 @@ pub fn find(root: &Root, description: &mut Description) -> Option<Box<dyn Sensor
         readable.extend(watts.map(|_| channel));
     }
     let labels: Vec<_> = readable.iter().map(|channel| channel.label.as_str()).collect();
-    let (total, scope) = match rails::total(&labels) {
-        Ok(total) => total,
-        Err(unknown) => {
-            if !labels.is_empty() && description.problems.is_empty() {
-                description.problems.push(unknown);
-            }
-            return None;
-        }
-    };
+    let is_only_problem = !labels.is_empty() && description.problems.is_empty();
+    let report = |unknown| description.problems.extend(is_only_problem.then_some(unknown));
+    let (total, scope) = rails::total(&labels).map_err(report).ok()?;
     readable.retain(|channel| total.contains(&channel.label.as_str()));
-    let mut monitor = Monitor(readable);
-    monitor.read().map_err(|problem| description.problems.push(problem)).ok()?;
+    let total_watts = |channels: &[Channel]| rails::sum(channels.iter().map(Channel::watts));
+    total_watts(&readable).map_err(|problem| description.problems.push(problem)).ok()?;
     description.rails.iter_mut().for_each(|rail| rail.counted = total.contains(&rail.name.as_str()));
-    description.source = Some(monitor.0[0].driver.to_owned());
+    description.source = Some(readable[0].driver.to_owned());
     description.scope = Some(scope);
-    description.lag_ms = monitor.0.iter().map(lag_ms).reduce(f64::max);
-    Some(Box::new(monitor))
+    description.lag_ms = readable.iter().map(lag_ms).reduce(f64::max);
+    Some(Box::new(move || total_watts(&readable).map(Value::Watts)))
 }
 
 fn channels(root: &Root, problems: &mut Vec<Problem>) -> Vec<Channel> {
@@ -114,10 +99,8 @@ fn channels(root: &Root, problems: &mut Vec<Problem>) -> Vec<Channel> {
 /// The hwmon folders of one driver, wherever they show. Their numbers change from boot to boot.
 fn hwmon_chips(root: &Root, driver: &str) -> Vec<PathBuf> {
     let below = |devices: &str| -> Vec<PathBuf> {
-        entries(&root.path(devices), "")
-            .iter()
-            .flat_map(|device| entries(&device.join("hwmon"), "hwmon"))
-            .collect()
+        let devices = entries(&root.path(devices), "");
+        devices.iter().flat_map(|device| entries(&device.join("hwmon"), "hwmon")).collect()
     };
     let mut chips = entries(&root.path("/sys/class/hwmon"), "hwmon");
     chips.extend(below("/sys/bus/i2c/devices"));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::time::Duration;
-use std::{fmt, io, thread};
+use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,9 +21,8 @@ pub enum Value {
     Joules(f64),
 }
 
-pub trait Sensor {
-    fn read(&mut self) -> Result<Value, Problem>;
-}
+/// Each call takes a reading.
+pub type Sensor = Box<dyn FnMut() -> Result<Value, Problem>>;
 
 /// The sensor in use and what is wrong, for `doctor` and the dashboard.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,7 +48,8 @@ pub struct Rail {
 }
 
 /// Why a sensor cannot be used, and what to do about it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}; {cure}")]
 pub struct Problem {
     pub message: String,
     pub cure: String,
@@ -79,12 +79,6 @@ impl Problem {
     }
 }
 
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}; {}", self.message, self.cure)
-    }
-}
-
 /// How far a search goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Search {
@@ -106,7 +100,7 @@ pub fn read_integer(path: &Path) -> Result<i64, Problem> {
     }
     let text = text.map_err(|error| Problem::unreadable(path, &error))?;
     text.parse().map_err(|_| {
-        let shown: String = text.chars().take(20).collect();
-        Problem::new(format!("{} holds {shown:?}, not a number", path.display()), CHECK_DRIVER)
+        let start: String = text.chars().take(20).collect();
+        Problem::new(format!("{} holds {start:?}, not a number", path.display()), CHECK_DRIVER)
     })
 }

@@ -12,7 +12,7 @@ pub use self::interface::{CHECK_DRIVER, Description, JETSON_LAG_SECONDS, Problem
 use crate::machine::board::{self, Root};
 
 /// Finds the best sensor that works, and describes it with all that stood in the way.
-pub fn find(root: &Root, search: Search) -> (Option<Box<dyn Sensor>>, Description) {
+pub fn find(root: &Root, search: Search) -> (Option<Sensor>, Description) {
     let mut description = Description { simulated: root.is_simulated(), ..Description::default() };
     let mut sensor = ina::find(root, &mut description);
     if sensor.is_none() && search == Search::Full {
@@ -22,9 +22,8 @@ pub fn find(root: &Root, search: Search) -> (Option<Box<dyn Sensor>>, Descriptio
         sensor = counters::find(root, search, &mut description);
     } else if sensor.is_none() && description.problems.is_empty() {
         let cure = "load its driver with `sudo modprobe ina3221`; in a container, mount /sys";
-        description
-            .problems
-            .push(Problem { warns: false, ..Problem::new("no power monitor was found", cure) });
+        let problem = Problem::new("no power monitor was found", cure);
+        description.problems.push(Problem { warns: false, ..problem });
     }
     (sensor, description)
 }

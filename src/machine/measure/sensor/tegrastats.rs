@@ -1,17 +1,16 @@
 //! The fallback for a Jetson whose monitors cannot be read directly: the output of `tegrastats`.
 
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::interface::{Description, JETSON_LAG_SECONDS, Problem, Rail, Sensor, Value};
 use super::rails;
-use crate::base::sync::lock;
 use crate::machine::board::{self, Root};
+use crate::machine::scheduling::end_with_parent;
 
 const INTERVAL_MS: &str = "100";
 const FIRST_LINE_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -21,59 +20,44 @@ const MAX_LINE_BYTES: u64 = 8192;
 const CURE: &str =
     "check that `tegrastats` prints power rails for this user; JetPack 5 shows them only to root";
 
-/// The last line about the board, and when it came.
-#[derive(Default)]
-struct Latest {
-    line: Mutex<Option<(Instant, String)>>,
-    arrived: Condvar,
-}
+/// A line about the board, and when it came.
+type Line = (Instant, String);
 
 struct Tegrastats {
     child: Child,
-    latest: Arc<Latest>,
-    total: &'static [&'static str],
+    lines: Receiver<Line>,
+    latest: Option<Line>,
 }
 
 impl Tegrastats {
     fn start(program: PathBuf) -> Option<Self> {
         let mut command = Command::new(program);
-        command
-            .args(["--interval", INTERVAL_MS])
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null());
-        // SAFETY: `prctl` is safe to call between fork and exec. It ends the child if we are killed.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                Ok(())
-            })
-        };
-        let mut sensor = Self { child: command.spawn().ok()?, latest: Arc::default(), total: &[] };
-        let (output, latest) = (sensor.child.stdout.take()?, Arc::clone(&sensor.latest));
-        thread::Builder::new().name("tegrastats".into()).spawn(move || follow(output, &latest)).ok()?;
+        command.args(["--interval", INTERVAL_MS]);
+        end_with_parent(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()));
+        let (sender, lines) = mpsc::channel();
+        let mut sensor = Self { child: command.spawn().ok()?, lines, latest: None };
+        let output = sensor.child.stdout.take()?;
+        thread::Builder::new().name("tegrastats".into()).spawn(move || follow(output, &sender)).ok()?;
         Some(sensor)
     }
 
-    fn line(&self, limit: Duration) -> Result<String, Problem> {
-        let line = lock(&self.latest.line);
-        let waited = self.latest.arrived.wait_timeout_while(line, limit, |line| line.is_none());
-        match &*waited.unwrap_or_else(PoisonError::into_inner).0 {
+    fn line(&mut self, limit: Duration) -> Result<String, Problem> {
+        let next = self.lines.recv_timeout(limit).ok();
+        self.latest = self.lines.try_iter().last().or(next).or(self.latest.take());
+        match &self.latest {
             Some((at, line)) if at.elapsed() < MAX_AGE => Ok(line.clone()),
             _ => Err(Problem::new("tegrastats prints no readings", CURE)),
         }
     }
-}
 
-impl Sensor for Tegrastats {
-    fn read(&mut self) -> Result<Value, Problem> {
+    fn read(&mut self, total: &[&str]) -> Result<Value, Problem> {
         let line = self.line(Duration::ZERO)?;
         let present = parse(&line);
         let watts = |name: &&str| match present.iter().find(|rail| rail.0 == *name) {
             Some(rail) => Ok(rail.1),
             None => Err(Problem::new(format!("tegrastats no longer prints {name}"), CURE)),
         };
-        rails::sum(self.total.iter().map(watts)).map(Value::Watts)
+        rails::sum(total.iter().map(watts)).map(Value::Watts)
     }
 }
 
@@ -84,11 +68,8 @@ impl Drop for Tegrastats {
     }
 }
 
-fn follow(output: ChildStdout, latest: &Latest) {
-    let publish = |line| {
-        *lock(&latest.line) = Some((Instant::now(), line));
-        latest.arrived.notify_all();
-    };
+fn follow(output: ChildStdout, lines: &Sender<Line>) {
+    let publish = |line| _ = lines.send((Instant::now(), line));
     let mut output = BufReader::new(output);
     let mut line = Vec::new();
     while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
@@ -102,7 +83,7 @@ fn follow(output: ChildStdout, latest: &Latest) {
     publish(String::new());
 }
 
-pub fn find(root: &Root, description: &mut Description) -> Option<Box<dyn Sensor>> {
+pub fn find(root: &Root, description: &mut Description) -> Option<Sensor> {
     let installed = Some(root.path("/usr/bin/tegrastats")).filter(|program| program.is_file());
     let mut sensor =
         Tegrastats::start(installed.or_else(|| board::is_jetson(root).then(|| "tegrastats".into()))?)?;
@@ -117,11 +98,10 @@ pub fn find(root: &Root, description: &mut Description) -> Option<Box<dyn Sensor
     let rail = |&(name, watts)| Rail { counted: counted(name), name: String::from(name), watts: Some(watts) };
     description.rails = present.iter().map(rail).collect();
     let (total, scope) = total.map_err(|problem| description.problems.push(problem)).ok()?;
-    sensor.total = total;
     description.source = Some("tegrastats".to_owned());
     description.scope = Some(scope);
     description.lag_ms = Some(JETSON_LAG_SECONDS * 1e3);
-    Some(Box::new(sensor))
+    Some(Box::new(move || sensor.read(total)))
 }
 
 /// The rails of one line, in watts. A rail is a name and then `now/average`, in milliwatts.

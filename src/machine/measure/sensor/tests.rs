@@ -10,12 +10,12 @@ use crate::machine::measure::Scope;
 
 const CHIP: &str = "/sys/class/hwmon/hwmon1";
 
-fn search(tree: &Tree) -> (Option<Box<dyn Sensor>>, Description) {
+fn search(tree: &Tree) -> (Option<Sensor>, Description) {
     find(&Root::new(Some(tree.folder())), Search::FilesOnly)
 }
 
-fn assert_reads(sensor: &mut dyn Sensor, expected: f64) {
-    let (Value::Watts(value) | Value::Joules(value)) = sensor.read().unwrap();
+fn assert_reads(mut sensor: Sensor, expected: f64) {
+    let (Value::Watts(value) | Value::Joules(value)) = sensor().unwrap();
     assert!((value - expected).abs() < 1e-9, "{value} is not {expected}");
 }
 
@@ -30,13 +30,10 @@ fn each_board_has_its_total_and_no_rail_counts_twice() {
     ] {
         let tree = Tree::of(board);
         let (sensor, found) = search(&tree);
-        assert_reads(&mut *sensor.unwrap(), watts);
+        assert_reads(sensor.unwrap(), watts);
         assert_eq!((found.source.as_deref(), found.scope), (Some(source), Some(Scope::Module)));
-        assert_eq!(
-            (found.rails.len(), found.lag_ms, found.problems),
-            (rails, Some(430.0), vec![]),
-            "{board}"
-        );
+        assert_eq!((found.rails.len(), found.lag_ms), (rails, Some(430.0)), "{board}");
+        assert_eq!(found.problems, [], "{board}");
     }
 }
 
@@ -45,7 +42,7 @@ fn a_chip_under_two_paths_counts_once() {
     let tree = Tree::of("xavier-nx");
     fs::create_dir_all(tree.path("/sys/class/hwmon")).unwrap();
     symlink("../../bus/i2c/drivers/ina3221/7-0040/hwmon/hwmon4", tree.path(CHIP)).unwrap();
-    assert_reads(&mut *search(&tree).0.unwrap(), 4.0);
+    assert_reads(search(&tree).0.unwrap(), 4.0);
 }
 
 #[test]
@@ -53,7 +50,7 @@ fn thors_carrier_input_stands_alone_under_a_wider_scope() {
     let tree = Tree::of("thor");
     fs::remove_file(tree.path("/sys/class/hwmon/hwmon4/curr2_input")).unwrap();
     let (sensor, found) = search(&tree);
-    assert_reads(&mut *sensor.unwrap(), 25.0);
+    assert_reads(sensor.unwrap(), 25.0);
     assert_eq!((found.source.as_deref(), found.scope), (Some("ina238"), Some(Scope::ModuleAndCarrier)));
 }
 
@@ -94,15 +91,15 @@ fn nonsense_is_an_error_and_the_sensor_recovers() {
     for nonsense in ["", "NaN", "inf", "12 mA", "\u{0}\u{1b}[2J", "-900", "0", "4294967295", &"9".repeat(99)]
     {
         tree.write(&current, nonsense);
-        assert!(sensor.read().is_err(), "{nonsense:?}");
+        assert!(sensor().is_err(), "{nonsense:?}");
     }
     fs::remove_file(tree.path(&current)).unwrap();
-    assert!(sensor.read().unwrap_err().message.contains("curr1_input"));
+    assert!(sensor().unwrap_err().message.contains("curr1_input"));
     assert!(Command::new("mkfifo").arg(tree.path(&current)).status().unwrap().success());
-    assert!(sensor.read().unwrap_err().message.contains("not a regular file"));
+    assert!(sensor().unwrap_err().message.contains("not a regular file"));
     fs::remove_file(tree.path(&current)).unwrap();
     tree.write(&current, "2000");
-    assert_reads(&mut *sensor, 10.0);
+    assert_reads(sensor, 10.0);
 }
 
 #[test]
@@ -135,7 +132,7 @@ fn rapl_adds_packages_and_memory_across_a_wraparound() {
     for (zone, _) in zones {
         set(zone, "energy_uj", "500000");
     }
-    assert_reads(&mut *sensor.unwrap(), 3.0);
+    assert_reads(sensor.unwrap(), 3.0);
     assert_eq!((found.source.as_deref(), found.scope), (Some("rapl"), Some(Scope::Cpu)));
 }
 
@@ -151,6 +148,6 @@ fn tegrastats_stands_in_for_unreadable_monitors() {
     assert!(Command::new("cp").args([tree.path("/script"), tree.path(program)]).status().unwrap().success());
     fs::set_permissions(tree.path(program), fs::Permissions::from_mode(0o755)).unwrap();
     let (sensor, found) = find(&Root::new(Some(tree.folder())), Search::Full);
-    assert_reads(&mut *sensor.unwrap(), 6.5);
+    assert_reads(sensor.unwrap(), 6.5);
     assert_eq!(found.source.as_deref(), Some("tegrastats"));
 }
