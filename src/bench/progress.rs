@@ -1,11 +1,12 @@
 //! Shows how far a run is, and stops it cleanly when asked.
 
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use tracing::info;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
 
 use crate::base::cancel::Cancel;
 
@@ -13,25 +14,32 @@ const STEPS: f64 = 1000.0;
 /// How often a line is printed where stderr is no terminal.
 const LINE_EVERY: Duration = Duration::from_secs(20);
 
-static INTERRUPT: OnceLock<Cancel> = OnceLock::new();
+static INTERRUPT: LazyLock<Cancel> = LazyLock::new(|| {
+    let cancel = Cancel::default();
+    if let Err(error) = cancel_on_signal(cancel.clone()) {
+        warn!("a signal will end the run at once: {error}");
+    }
+    cancel
+});
 
 /// Is cancelled by the first SIGINT or SIGTERM after the first call. A second one ends the process.
 pub fn interrupt() -> &'static Cancel {
-    extern "C" fn on_signal(_: libc::c_int) {
-        INTERRUPT.get().into_iter().for_each(Cancel::cancel);
-    }
-    INTERRUPT.get_or_init(|| {
-        // SAFETY: all zeros is a valid `sigaction`, and the handler only reads and writes atomics.
-        unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            action.sa_sigaction = on_signal as extern "C" fn(libc::c_int) as libc::sighandler_t;
-            action.sa_flags = libc::SA_RESETHAND | libc::SA_RESTART;
-            for signal in [libc::SIGINT, libc::SIGTERM] {
-                libc::sigaction(signal, &raw const action, std::ptr::null_mut());
-            }
-        }
-        Cancel::default()
-    })
+    &INTERRUPT
+}
+
+/// Cancelling takes a lock, so it is done on a thread and not in a signal handler.
+fn cancel_on_signal(cancel: Cancel) -> std::io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let _context = runtime.enter();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut next = async move || _ = tokio::select! { a = terminate.recv() => a, b = interrupt.recv() => b };
+    std::thread::Builder::new().name("signals".into()).spawn(move || {
+        runtime.block_on(next());
+        cancel.cancel();
+        runtime.block_on(next());
+        std::process::exit(128 + libc::SIGINT)
+    })?;
+    Ok(())
 }
 
 pub fn check_interrupt() -> Result<()> {

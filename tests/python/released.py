@@ -282,7 +282,7 @@ def commands(home):
         settings = {key: report[key] for key in ["simulated", "device"]}
         settings["models"] = [{"role": one["role"], "name": one["name"]} for one in report["models"]]
         plan = report["plan"]
-        settings["plan"] = {key: plan[key] for key in ["threads", "kv_type", "prefix_disk_bytes", "budget"]}
+        settings["plan"] = {key: plan[key] for key in ["kv_type", "budget"]}
         settings["requests"] = {
             key: plan["requests"][key] for key in ["context_tokens", "prefix_cache_bytes"]
         }
