@@ -289,7 +289,7 @@ def commands(home):
         yield "doctor --json", {"values": settings, "fields": fields(report)}
 
         first, second, error = home.json(
-            f"search --json {config}", stdin="Batten the hatches\nBedtime\n{", code=1
+            f"search --json {config}", stdin='Batten the hatches\nBedtime\n{"messages": 1}', code=1
         )
         firsts = [ranked(found)[0] for found in (first, second)]
         is_offered = {
@@ -308,7 +308,9 @@ def commands(home):
         yield "ask --json --execute", {"values": values, "fields": fields(answer)}
 
         model.script = [calls("halt"), (500, {}, {"error": "out of memory"})]
-        answer, error = home.json(f"ask --json --compare --execute=false {config}", stdin="Stop\n{", code=1)
+        answer, error = home.json(
+            f"ask --json --compare --execute=false {config}", stdin='Stop\n{"messages": 1}', code=1
+        )
         yield "ask --json --compare, a failed baseline", {"fields": fields(answer)}
         yield "ask --json, a bad line", {"fields": fields(error)}
 
