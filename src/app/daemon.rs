@@ -8,13 +8,13 @@ use std::time::Instant;
 use anyhow::Result;
 use tokio::sync::mpsc;
 
-use super::admission::Admission;
 use super::error::Error;
 use super::events::{ChatEvent, ChatEvents};
 use super::hidden::HiddenTurns;
+use super::queue::Queue;
 use super::recorder::Recorder;
 use super::reply::{Compare, Job, Reply};
-use super::request_tools::{Offered, RequestTools};
+use super::request_tools::{RequestTools, ResolvedTools};
 use super::serve_settings::ServeSettings;
 use super::service::{Service, with_full_list};
 use super::tool_list::ToolList;
@@ -28,8 +28,8 @@ const MAX_LOOKUPS: usize = 32;
 
 pub struct Daemon {
     pub service: Service,
-    pub chats: Admission,
-    pub lookups: Admission,
+    pub chats: Queue,
+    pub lookups: Queue,
     pub request_tools: Arc<RequestTools>,
     pub recorder: Recorder,
     pub started: jiff::Timestamp,
@@ -54,8 +54,8 @@ impl Daemon {
         let (model, meter) = (&service.model, service.meter.clone());
         let room = if settings.warms_up() { model.room } else { Room::default() };
         Self {
-            chats: Admission::new(settings.queue(), settings.timeout(), &model.worker),
-            lookups: Admission::new(MAX_LOOKUPS, settings.timeout(), &model.worker),
+            chats: Queue::new(settings.queue(), settings.timeout(), &model.worker),
+            lookups: Queue::new(MAX_LOOKUPS, settings.timeout(), &model.worker),
             request_tools: RequestTools::new(service.served.clone(), model.planner.clone(), meter).into(),
             warm_up: WarmUp::new(&model.worker, room),
             hidden: HiddenTurns::default(),
@@ -70,9 +70,9 @@ impl Daemon {
     pub fn prepare_tools(&self) -> Result<()> {
         let Service { model, served, options, .. } = &self.service;
         let tools = served.current();
-        model.planner.catalog_tokens(&tools.alone)?;
+        model.planner.catalog_tokens(&tools.without_client_tools)?;
         tracing::info!("serving {} tools with {}", tools.all.catalog().len(), model.profile.model);
-        self.warm_up.catalog(tools.alone, options);
+        self.warm_up.catalog(tools.without_client_tools, options);
         Ok(())
     }
 
@@ -94,10 +94,12 @@ impl Daemon {
         if chat.wants_text {
             chat.request.options.tool_choice = ToolChoice::None;
         }
-        let (ticket, served) = (self.chats.admit()?, self.service.served.current());
+        let (ticket, served) = (self.chats.enter()?, self.service.served.current());
         let (list, toolset) = (chat.tools.as_ref(), chat.toolset.clone());
-        let offered =
-            self.request_tools.offer(list, served.alone, served.beside_own, toolset, &ticket).await?;
+        let offered = self
+            .request_tools
+            .offer(list, served.without_client_tools, served.beside_client_tools, toolset, &ticket)
+            .await?;
         let (daemon, arrived, texts) = (self.clone(), ticket.arrived, sender.clone());
         let job = Job {
             cancel: ticket.cancel.clone(),
@@ -129,7 +131,7 @@ impl Daemon {
     async fn answer(
         self: &Arc<Self>,
         chat: &ChatRequest,
-        offered: &Offered,
+        offered: &ResolvedTools,
         job: &Job,
         arrived: Instant,
     ) -> Result<Reply, Error> {
@@ -180,7 +182,7 @@ impl Daemon {
 }
 
 /// Adds what the request cost in the time `before` it reached the service.
-fn account(answer: &mut Answer, offered: &Offered, mut before: std::time::Duration) {
+fn account(answer: &mut Answer, offered: &ResolvedTools, mut before: std::time::Duration) {
     let record = &mut answer.record;
     record.warnings.splice(..0, offered.warnings.iter().cloned());
     record.latency_ms.total += millis(before);

@@ -3,8 +3,8 @@
 use futures_util::stream::{self, Stream, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::admission::Ticket;
 use super::error::Error;
+use super::queue::Ticket;
 use super::reply::Reply;
 
 pub enum ChatEvent {

@@ -3,7 +3,6 @@
 //! A [`Service`] answers requests for `ask` and the daemon alike. A [`Daemon`] adds what many clients need:
 //! a bounded queue, requests' own tools, warm-up and the log. Only `config` and `setup` see the whole config.
 
-mod admission;
 mod config;
 mod daemon;
 mod error;
@@ -12,6 +11,7 @@ mod execute;
 mod hidden;
 pub mod log;
 mod model;
+mod queue;
 mod recorder;
 mod reload;
 mod reply;

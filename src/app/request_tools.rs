@@ -6,8 +6,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::admission::Ticket;
 use super::error::Error;
+use super::queue::Ticket;
 use super::served::Served;
 use super::tool_list::ToolList;
 use crate::base::cancel::Cancel;
@@ -29,7 +29,7 @@ const MAX_WARNINGS: usize = 8;
 
 /// The tools that one request may be offered.
 #[derive(Clone)]
-pub struct Offered {
+pub struct ResolvedTools {
     pub toolbox: Arc<Toolbox>,
     pub warnings: Vec<String>,
     /// Present if this request had to index them.
@@ -49,7 +49,7 @@ pub struct RequestTools {
     planner: Arc<Planner>,
     meter: Meter,
     /// By the digests of the list and of the catalog that it was joined with.
-    known: Mutex<SizedLru<(Digest, Digest), Offered>>,
+    known: Mutex<SizedLru<(Digest, Digest), ResolvedTools>>,
     /// One list is indexed at a time, so clients that send the same one share the work.
     indexing: tokio::sync::Mutex<()>,
 }
@@ -65,23 +65,24 @@ impl RequestTools {
         lock(&self.known).size()
     }
 
-    /// A request's own tools followed by `beside_own`, or else `alone`, under its toolset and the latest examples.
+    /// The client's tools followed by `beside_client_tools`, or `without_client_tools` if it sent none. The
+    /// request's toolset and the latest examples apply.
     pub async fn offer(
         self: &Arc<Self>,
         list: Option<&ToolList>,
-        alone: Arc<Toolbox>,
-        beside_own: Arc<Catalog>,
+        without_client_tools: Arc<Toolbox>,
+        beside_client_tools: Arc<Catalog>,
         toolset: Option<String>,
         ticket: &Ticket,
-    ) -> Result<Offered, Error> {
+    ) -> Result<ResolvedTools, Error> {
         let offered = match list {
-            Some(list) => self.joined(list, beside_own, ticket).await?,
-            None => Offered { toolbox: alone, warnings: Vec::new(), indexing: None },
+            Some(list) => self.joined(list, beside_client_tools, ticket).await?,
+            None => ResolvedTools { toolbox: without_client_tools, warnings: Vec::new(), indexing: None },
         };
         let served = self.served.clone();
         let current = move |cancel: &Cancel| {
             let toolbox = served.indexer.current(&offered.toolbox, toolset.as_deref(), cancel)?;
-            Ok(Offered { toolbox, ..offered })
+            Ok(ResolvedTools { toolbox, ..offered })
         };
         ticket.blocking(current).await
     }
@@ -91,7 +92,7 @@ impl RequestTools {
         list: &ToolList,
         served: Arc<Catalog>,
         ticket: &Ticket,
-    ) -> Result<Offered, Error> {
+    ) -> Result<ResolvedTools, Error> {
         let key = (list.digest, served.digest());
         let known = || lock(&self.known).get(&key).cloned();
         if let Some(known) = known() {
@@ -111,12 +112,12 @@ impl RequestTools {
             // A list that is over the bound by itself is still kept, or each of its requests would index it.
             lock(&tools.known).insert(key, offered.clone(), bytes.min(CACHE_BYTES - 1));
             let (time, cpu) = (started.elapsed(), cpu_time().saturating_sub(cpu));
-            Ok(Offered { indexing: Some(Indexing { time, cpu, reading: span.end() }), ..offered })
+            Ok(ResolvedTools { indexing: Some(Indexing { time, cpu, reading: span.end() }), ..offered })
         };
         ticket.blocking(index).await
     }
 
-    fn index(&self, list: &ToolList, served: &Catalog, cancel: &Cancel) -> Result<Offered, Error> {
+    fn index(&self, list: &ToolList, served: &Catalog, cancel: &Cancel) -> Result<ResolvedTools, Error> {
         let (catalog, mut warnings) = list.joined(served).map_err(Error::bad_request)?;
         let toolbox =
             Arc::new(self.served.indexer.toolbox(Arc::new(catalog), Persist::MemoryOnly, cancel)?);
@@ -125,6 +126,6 @@ impl RequestTools {
             let more = warnings.split_off(MAX_WARNINGS).len();
             warnings.push(format!("and {more} more warnings about the tools"));
         }
-        Ok(Offered { toolbox, warnings, indexing: None })
+        Ok(ResolvedTools { toolbox, warnings, indexing: None })
     }
 }

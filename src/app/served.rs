@@ -38,9 +38,9 @@ struct Sources {
 pub struct Toolboxes {
     pub all: Arc<Toolbox>,
     /// For a chat request without tools of its own.
-    pub alone: Arc<Toolbox>,
+    pub without_client_tools: Arc<Toolbox>,
     /// What joins a chat request's own tools.
-    pub beside_own: Arc<Catalog>,
+    pub beside_client_tools: Arc<Catalog>,
 }
 
 impl Served {
@@ -53,7 +53,8 @@ impl Served {
     ) -> Result<Self> {
         let none = Arc::new(Catalog::new(Vec::new())?);
         let all = Arc::new(indexer.toolbox(none.clone(), Persist::Disk, &Cancel::default())?);
-        let current = Mutex::new(Toolboxes { alone: all.clone(), all, beside_own: none });
+        let current =
+            Mutex::new(Toolboxes { without_client_tools: all.clone(), all, beside_client_tools: none });
         let sources = Mutex::new(Sources { files, generation: None });
         Ok(Self { indexer, pool, paths: paths.into(), sources, current, reload_error: None.into() })
     }
@@ -102,7 +103,8 @@ impl Served {
         let index = |catalog| self.indexer.toolbox(catalog, Persist::Disk, &Cancel::default()).map(Arc::new);
         let Some(pool) = &self.pool else {
             let all = index(files.clone())?;
-            *lock(&self.current) = Toolboxes { alone: all.clone(), all, beside_own: files.clone() };
+            *lock(&self.current) =
+                Toolboxes { without_client_tools: all.clone(), all, beside_client_tools: files.clone() };
             return Ok(());
         };
         let all = index(pool.catalog(files)?.into())?;
@@ -111,14 +113,14 @@ impl Served {
                 .map(Arc::new)
         };
         let may_run = |tool: &Tool| pool.serves(tool) && pool.settings.allows(tool);
-        let (alone, beside_own) = match pool.settings.executes() {
+        let (without_client_tools, beside_client_tools) = match pool.settings.executes() {
             true => {
                 let runnable = part(&|tool| may_run(tool) || !pool.serves(tool))?;
                 (self.indexer.subset(&all, runnable)?.into(), part(&may_run)?)
             }
             false => (all.clone(), part(&|tool| !pool.serves(tool))?),
         };
-        *lock(&self.current) = Toolboxes { all, alone, beside_own };
+        *lock(&self.current) = Toolboxes { all, without_client_tools, beside_client_tools };
         Ok(())
     }
 

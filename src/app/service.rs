@@ -16,7 +16,7 @@ use crate::catalog::Catalog;
 use crate::chat::Message;
 use crate::machine::board::Root;
 use crate::machine::measure::{Meter, millis};
-use crate::router::{Answer, Control, Options, Request, RouteError, Router, Toolbox, phrase_answer};
+use crate::router::{Answer, Control, Options, Request, RouteError, Router, Toolbox, Warm, phrase_answer};
 
 /// How long earlier work lingers in the readings of the slowest sensor.
 const SENSOR_LAG: Duration = Duration::from_secs(3);
@@ -124,7 +124,7 @@ pub fn with_full_list(
     let request =
         Request { conversation: request.conversation.clone(), options: request.options.for_full_list() };
     if warm_first && !router.profile().is_remote {
-        router.warm(toolbox, None, &request, cancel)?;
+        router.warm(toolbox, Warm::FullList, &request, cancel)?;
         // The meter's own wait cannot be cancelled, and this one must give way to a live request.
         let rested = Instant::now() + SENSOR_LAG;
         while router.meter().watts().is_some() && Instant::now() < rested && !cancel.is_cancelled() {

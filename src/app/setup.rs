@@ -45,11 +45,15 @@ impl Config {
 
     /// The router's options where a request gives none.
     pub fn options(&self) -> Result<Options> {
+        let dense_weight = match self.dense_weight {
+            None if self.script.is_none() => models::dense_weight(self.embedder.as_deref())?,
+            given => given,
+        };
         Ok(Options {
             strategy: self.strategy.unwrap_or_default(),
             budget: self.budget.map(NonZeroUsize::get),
             top_k: only(&self.top_k, "--top-k")?.map(|k| k.get()),
-            fusion: self.dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
+            fusion: dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
             min_confidence: Thresholds::default().with(&self.min_confidence),
             phrases: self.serve.phrases.clone().into(),
             prefill_speedup: self
@@ -149,7 +153,7 @@ impl Config {
             embedder_bytes: models::embedder_bytes(self.embedder.as_deref())?,
             full_list_first: self.strategy == Some(Strategy::Full),
         };
-        Ok(Plan::new(&llm.name, &Shape::read(&llm.path)?, &wishes, budget)?)
+        Ok(Plan::new(&llm.name, &Shape::of_llm(llm)?, &wishes, budget)?)
     }
 
     /// What makes this binary needlessly slow or unreliable here. Each is a cause, a semicolon, and a cure.

@@ -3,6 +3,7 @@
 //! A warm-up takes no more tools than the caches can keep. One for a request's tools or system prompt
 //! stays in memory, and runs once.
 
+use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use crate::base::cancel::Cancel;
 use crate::base::digest::Digest;
 use crate::base::sync::lock;
 use crate::chat::Conversation;
-use crate::router::{Control, Options, Request, RouteError, Router, Toolbox};
+use crate::router::{Control, Options, Request, RouteError, Router, Toolbox, Warm};
 
 /// Warm-up fills this share of a cache, and leaves the rest to conversations.
 const SHARE: f64 = 0.9;
@@ -99,8 +100,8 @@ struct Plan {
     request: Request,
     /// Start with a throwaway request. It pages the weights in, and caches a list that is offered whole.
     rehearse: bool,
-    /// The tools yet to be warmed, from last to first.
-    tools: Vec<usize>,
+    /// The prefixes yet to be warmed, once the router has listed them.
+    prefixes: Option<VecDeque<Warm>>,
     room_tokens: usize,
 }
 
@@ -112,12 +113,9 @@ impl Plan {
             max_tokens: 1,
             ..Options::default()
         };
-        // Every request meets the tools of `--always`, so they come first.
-        let mut tools: Vec<_> = (0..toolbox.catalog().len()).rev().collect();
-        tools.sort_by_key(|tool| toolbox.always().contains(tool));
         let (request, room_tokens) =
             (Request { conversation: system, options }, (room as f64 * SHARE) as usize);
-        Self { toolbox, request, rehearse: false, tools, room_tokens }
+        Self { toolbox, request, rehearse: false, prefixes: None, room_tokens }
     }
 
     fn schedule(mut self, worker: &Worker<Router>, kind: Chore) {
@@ -138,15 +136,20 @@ impl Plan {
             router.answer(&self.toolbox, &request, Control::new(cancel))?;
             self.rehearse = false;
         }
-        let is_needed = router.offers_one_at_a_time(&self.toolbox, options)? && self.room_tokens > 0;
-        let Some(&tool) = self.tools.last().filter(|_| is_needed) else { return Ok(Progress::Done) };
-        match router.warm(&self.toolbox, Some(tool), &self.request, cancel) {
+        let prefixes = match &mut self.prefixes {
+            Some(prefixes) => prefixes,
+            None => self.prefixes.insert(router.worth_warming(&self.toolbox, options)?.into()),
+        };
+        let Some(&prefix) = prefixes.front().filter(|_| self.room_tokens > 0) else {
+            return Ok(Progress::Done);
+        };
+        match router.warm(&self.toolbox, prefix, &self.request, cancel) {
             Ok(tokens) => self.room_tokens = self.room_tokens.saturating_sub(tokens),
             // A request that reaches this tool is told so.
             Err(RouteError::BadRequest(_) | RouteError::DoesNotFit { .. }) => {}
             Err(error) => return Err(error),
         }
-        self.tools.pop();
+        prefixes.pop_front();
         Ok(Progress::More)
     }
 }

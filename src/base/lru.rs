@@ -30,6 +30,14 @@ impl<K: Clone + Eq + Hash, V> SizedLru<K, V> {
         self.0.get(key).map(|(value, _)| value)
     }
 
+    pub fn contains(&self, key: &K) -> bool {
+        self.0.contains(key)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &K> {
+        self.0.iter().map(|(key, _)| key)
+    }
+
     pub fn remove(&mut self, key: &K) {
         self.0.pop(key);
     }

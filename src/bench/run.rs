@@ -24,7 +24,7 @@ use crate::machine::measure::millis;
 use crate::models::Llm;
 use crate::policy::Threshold;
 use crate::retrieval::Persist;
-use crate::router::{Control, Indexer, Options, Request, Router, Strategy};
+use crate::router::{Control, Indexer, Options, Request, Router, Strategy, Warm};
 
 const BLOCK_CASES: usize = 5;
 
@@ -179,7 +179,7 @@ impl<'a> Runner<'a> {
         for block in blocks {
             if block.variant.strategy == Arm::Full && block.variant.sweep != Sweep::Cold {
                 // What fails here fails again in each trial, which records it.
-                _ = self.router.warm(&bench.toolbox, None, typical, interrupt());
+                _ = self.router.warm(&bench.toolbox, Warm::FullList, typical, interrupt());
             }
             self.router.caller().keep_prefixes(Lane::Short, &at_rest);
             self.block(&bench, stage, block)?;
@@ -196,9 +196,19 @@ impl<'a> Runner<'a> {
         let (catalog, size) = (stage.catalog, stage.tools.len());
         self.progress.begin(format!("warming {size} tools"));
         self.router.caller().keep_prefixes(Lane::Short, &self.tool_prefixes);
+        let has_later_turns =
+            stage.cases.iter().any(|&case| !self.suite.cases[case].conversation.is_opening());
         for (position, &tool) in stage.tools.iter().enumerate() {
             let started = Instant::now();
-            _ = self.router.warm(&bench.toolbox, Some(position), typical, interrupt());
+            _ = self.router.warm(&bench.toolbox, Warm::Tool(position), typical, interrupt());
+            if has_later_turns {
+                _ = self.router.warm(
+                    &bench.toolbox,
+                    Warm::ToolInConversation(position),
+                    typical,
+                    interrupt(),
+                );
+            }
             check_interrupt()?;
             if let std::collections::hash_map::Entry::Vacant(first_time) = self.warm_ms.entry(tool) {
                 first_time.insert(millis(started.elapsed()));

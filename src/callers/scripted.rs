@@ -17,6 +17,7 @@ use crate::chat::Conversation;
 use crate::llm::ToolDefinition;
 use crate::router::{
     Caller, Control, Menu, Offer, Prefix, Profile, Proposal, ProposedCall, RouteError, Task, TokenCounter,
+    TunedFor,
 };
 
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
@@ -57,6 +58,7 @@ impl Scripted {
             device: "none".into(),
             is_remote: false,
             has_confidence: true,
+            tuned_for: TunedFor::Nothing,
         };
         Ok(Self {
             rules: rules.with_context(|| format!("in the script {}", path.display()))?,

@@ -28,6 +28,11 @@ impl Conversation {
         self.last().filter(|last| last.role == Role::User).map(|request| &*request.content)
     }
 
+    /// Whether only system messages came before the request.
+    pub fn is_opening(&self) -> bool {
+        self.len() - self.since_request().len() <= self.system().len() + 1
+    }
+
     /// What has followed the request: calls, results and replies.
     pub fn since_request(&self) -> &[Message] {
         self.rsplit(|message| message.role == Role::User).next().unwrap_or_default()

@@ -1,15 +1,18 @@
 //! Owns a model's weights, contexts and caches, and runs jobs on them one at a time.
 
+mod tuned;
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use llguidance::toktrie::SimpleVob;
 
 use super::cache::disk::PrefixDisk;
 use super::cache::memory::Prefixes;
-use super::decode::decoder::{Decoder, Openings, text_tokens};
+use super::cache::parts::Joiner;
+use super::decode::decoder::{Decoder, Form, Openings, text_tokens};
 use super::decode::grammar::{Callable, Grammars};
 use super::decode::job::{Appraisal, Job, Output};
 use super::error::Error;
@@ -29,12 +32,18 @@ pub struct Engine {
     grammars: Grammars,
     text_tokens: SimpleVob,
     lanes: [LaneState; 2],
+    joiner: Joiner,
 }
 
 impl Engine {
     pub fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
-        let model = Model::load(&llm.path, &settings.device)?;
+        let model = Model::load(llm, &settings.device)?;
         let prompter = Arc::new(Prompter::of_model(model.llama.clone())?);
+        if model.has_adapter() {
+            let unsuited = || format!("{} cannot take a routing adapter", llm.name);
+            prompter.dialect().with_context(unsuited)?;
+            ensure!(model.is_rewindable, "{}: it has recurrent layers or a sliding window", unsuited());
+        }
         let identity = state_identity(llm, settings)?;
         let lane = |max_tokens, cache_bytes| {
             let disk = PrefixDisk::new(settings.prefix_folder.clone(), identity, settings.prefix_disk_bytes);
@@ -49,6 +58,7 @@ impl Engine {
                 lane(settings.full_context_tokens, settings.full_prefix_cache_bytes),
             ],
             prompter,
+            joiner: Joiner::default(),
         })
     }
 
@@ -69,6 +79,7 @@ impl Engine {
     /// Drops what was kept for the request that has ended.
     pub fn end_request(&mut self) {
         self.lanes.iter_mut().for_each(|lane| lane.cache.forget_request());
+        self.joiner.end_request(&mut self.lanes[Lane::Short as usize].cache);
     }
 
     /// The prefixes that a lane holds in memory.
@@ -80,7 +91,7 @@ impl Engine {
     pub fn keep_prefixes(&mut self, lane: Lane, kept: &Prefixes) {
         let lane = &mut self.lanes[lane as usize];
         lane.cache.keep_only(kept);
-        lane.context.iter_mut().for_each(|context| _ = context.keep(&[]));
+        lane.context.iter_mut().for_each(|context| _ = context.keep_parts(&[]));
     }
 
     /// Evaluates and caches the system text and tools of `prompt`, unless they are cached already.
@@ -134,8 +145,15 @@ impl Engine {
         let started = Instant::now();
         let lane = &mut self.lanes[lane as usize];
         let guessing = lane.model.is_rewindable;
-        let mut decoder =
-            Decoder::new(job, &self.prompter, &mut self.grammars, &self.text_tokens, lane.max_tokens, sink)?;
+        let mut decoder = Decoder::new(
+            job,
+            Form::Template,
+            &self.prompter,
+            &mut self.grammars,
+            &self.text_tokens,
+            lane.max_tokens,
+            sink,
+        )?;
         let (mut context, _) = lane.load(job.prompt, run)?;
         let mut prefill = None;
         while !decoder.is_done() {
@@ -176,7 +194,7 @@ fn read_words(
     let guess = |at: usize| Guess { token: prompt[at], open: at + 1 < scored.end || at + 1 == prompt.len() };
     let rest: Vec<_> = (scored.start..end).map(guess).collect();
     context.evaluate(&prompt[..scored.start], &rest, run)?;
-    let score = |at: usize| Some(context.logits_after(&prompt[..at])?.log_probability(prompt[at], None));
+    let score = |at: usize| Some(context.logits_after(&prompt[..at])?.odds(prompt[at], None).chosen);
     Ok(scored.map(score).sum::<Option<f32>>().context("the model gave no logits for the request")?)
 }
 

@@ -6,10 +6,12 @@ use anyhow::Result;
 
 use super::cache::disk::PrefixDisk;
 use super::cache::memory::PrefixCache;
+use super::cache::parts::Joiner;
 use super::error::Error;
 use super::llama::context::Context;
 use super::llama::model::Model;
 use super::llama::settings::EngineSettings;
+use super::prompt::dialect::TunedPrompt;
 use super::prompt::prompter::Prompt;
 use super::run::Run;
 
@@ -66,12 +68,33 @@ impl LaneState {
         prompt: &Prompt,
         run: &mut Run,
     ) -> Result<(&mut Context, &mut PrefixCache), Error> {
-        let prompt_tokens = prompt.tokens.len();
+        let (context, cache) = self.with_room_for_prompt(prompt.tokens.len())?;
+        cache.load(context, prompt, run)?;
+        Ok((context, cache))
+    }
+
+    /// The context, with the parts of `prompt` in it and room for `reply_tokens` after its live part.
+    pub fn join(
+        &mut self,
+        joiner: &mut Joiner,
+        prompt: &TunedPrompt,
+        reply_tokens: usize,
+        run: &mut Run,
+    ) -> Result<&mut Context, Error> {
+        self.with_room_for_prompt(prompt.token_count())?;
+        let (context, cache) = self.with_room((prompt.token_count() + reply_tokens).min(self.max_tokens))?;
+        joiner.join(context, cache, prompt, run)?;
+        Ok(context)
+    }
+
+    /// As [`Self::with_room`], for a prompt and the start of its reply.
+    pub fn with_room_for_prompt(
+        &mut self,
+        prompt_tokens: usize,
+    ) -> Result<(&mut Context, &mut PrefixCache), Error> {
         if prompt_tokens >= self.max_tokens {
             return Err(Error::DoesNotFit { prompt_tokens, context_tokens: self.max_tokens });
         }
-        let (context, cache) = self.with_room((prompt_tokens + GROWTH_TOKENS / 4).min(self.max_tokens))?;
-        cache.load(context, prompt, run)?;
-        Ok((context, cache))
+        Ok(self.with_room((prompt_tokens + GROWTH_TOKENS / 4).min(self.max_tokens))?)
     }
 }

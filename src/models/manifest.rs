@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
+use super::adapter::Adapter;
 use crate::base::text::read_text;
 
 pub const CONFIG: &str = "config.json";
@@ -32,9 +33,14 @@ const BUILT_IN: &[&str] = &[
     include_str!("../../models/e5-small-v2.toml"),
 ];
 /// The files that the built-in manifests name as lying beside them.
-const BUILT_IN_FILES: &[(&str, &[u8])] = &[
+static BUILT_IN_FILES: &[(&str, &[u8])] = &[
     ("granite-4.0-350m.imatrix.gguf", include_bytes!("../../models/granite-4.0-350m.imatrix.gguf")),
     ("granite-4.0-350m.judge.json", include_bytes!("../../models/granite-4.0-350m.judge.json")),
+    ("granite-4.0-350m.router.gguf", include_bytes!("../../models/granite-4.0-350m.router.gguf")),
+    (
+        "all-MiniLM-L6-v2.retriever.safetensors",
+        include_bytes!("../../models/all-MiniLM-L6-v2.retriever.safetensors"),
+    ),
 ];
 
 /// Where a model comes from and how to use it. Exactly one of `llm` and `embedder` is set.
@@ -66,6 +72,8 @@ pub struct LlmSettings {
     pub budget: usize,
     /// A probe of the model's last layer that tells whether a tool suits a request.
     pub judge: Option<SideFile>,
+    /// A LoRA that was trained to route in the tuned format.
+    pub adapter: Option<Adapter>,
     convert: Option<Recipe>,
 }
 
@@ -83,6 +91,10 @@ pub struct SideFile {
 pub struct EmbedderSettings {
     pub query_prefix: String,
     pub document_prefix: String,
+    /// The default of `--dense-weight` for this embedder.
+    pub dense_weight: Option<f32>,
+    /// A LoRA that was trained to find tools.
+    pub adapter: Option<Adapter>,
 }
 
 /// How safetensors become a GGUF file.
@@ -148,6 +160,13 @@ impl Manifest {
             for file in imatrix.chain(&mut llm.judge) {
                 file.bytes = beside(&file.name).with_context(|| format!("cannot read {}", file.name))?;
             }
+        }
+        let dense_weight = manifest.embedder.as_ref().and_then(|embedder| embedder.dense_weight);
+        ensure!(dense_weight.is_none_or(|w| (0.0..=1.0).contains(&w)), "`dense_weight` must be from 0 to 1");
+        let of_llm = manifest.llm.iter_mut().flat_map(|llm| &mut llm.adapter);
+        for adapter in of_llm.chain(manifest.embedder.iter_mut().flat_map(|embedder| &mut embedder.adapter)) {
+            adapter.bytes =
+                beside(&adapter.file).with_context(|| format!("cannot read the adapter {}", adapter.file))?;
         }
         Ok(manifest)
     }
@@ -243,6 +262,11 @@ mod tests {
             ("Q4_K_M.gguf", "Q4_K_M.bin", "needs a GGUF file"),
             ("budget", "budgit", "budgit"),
             ("[llm]", "[llm]\njudge = 'lost.json'", "cannot read lost.json"),
+            (
+                "[llm]",
+                "[llm]\nadapter = { file = 'lost.gguf', sha256 = '' }",
+                "cannot read the adapter lost.gguf",
+            ),
             ("[llm]", "[embedder]\n[llm]", "either"),
         ] {
             let error = format!("{:#}", parse(&QWEN.replace(from, to)).unwrap_err());

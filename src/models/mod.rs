@@ -4,6 +4,7 @@
 //! whoever else is pulling. A model that is present costs no network and no hashing, and one that cannot
 //! be had is an error, never a swap for another.
 
+mod adapter;
 mod architecture;
 mod backend;
 mod convert;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
+pub use adapter::{Adapter, Calibration};
 pub use backend::{backend, last_llama_error};
 use hub::Hub;
 use manifest::{LlmSettings, PinnedFile};
@@ -43,6 +45,8 @@ pub struct Llm {
     pub budget: usize,
     /// The content of the judge's file, if one was fitted for these weights.
     pub judge: Option<Arc<[u8]>>,
+    /// The routing adapter, if one was trained for these weights.
+    pub adapter: Option<Adapter>,
 }
 
 impl Llm {
@@ -51,17 +55,16 @@ impl Llm {
         store::cached_sha256(&self.path, &store::checksum_cache())
     }
 
-    /// Adds what the model's own manifest left out, from a built-in model with the same weights.
-    fn inheriting(mut self) -> Self {
-        self.judge = self.judge.take().or_else(|| self.inherited(judge));
-        self
-    }
-
-    /// One `part` of the built-in model whose weights are byte for byte the same as this one's.
-    fn inherited<T>(&self, part: fn(&LlmSettings) -> Option<T>) -> Option<T> {
-        manifests()
-            .iter()
-            .find_map(|manifest| part(manifest.llm.as_ref()?).filter(|_| self.has_weights_of(manifest)))
+    /// A model with neither a judge nor an adapter takes those of a built-in model with the same weights.
+    fn inheriting(self) -> Self {
+        if self.judge.is_some() || self.adapter.is_some() {
+            return self;
+        }
+        let twin = manifests().iter().find_map(|manifest| {
+            let has_either = |llm: &&LlmSettings| llm.judge.is_some() || llm.adapter.is_some();
+            manifest.llm.as_ref().filter(has_either).filter(|_| self.has_weights_of(manifest))
+        });
+        Self { judge: twin.and_then(judge), adapter: twin.and_then(|llm| llm.adapter.clone()), ..self }
     }
 
     /// Compares with the checksum in the manifest, and with the pulled file, since a conversion may give
@@ -94,6 +97,8 @@ pub struct EmbedderFiles {
     pub query_prefix: String,
     /// What the model wants in front of a document.
     pub document_prefix: String,
+    /// The retrieval adapter, if one was trained for these weights.
+    pub adapter: Option<Adapter>,
 }
 
 /// The name of the default language model. `accelerated` means CUDA on a board of 8 GB or more.
@@ -131,7 +136,15 @@ pub fn pulled_embedder(spec: Option<&str>) -> Result<Option<EmbedderFiles>> {
 
 /// The memory that the embedder of a name, a manifest file or the default takes. It need not be pulled.
 pub fn embedder_bytes(spec: Option<&str>) -> Result<u64> {
-    Ok(locate_embedder(spec)?.1.memory_mb.saturating_mul(1_000_000))
+    let (files, manifest) = locate_embedder(spec)?;
+    let stock = manifest.memory_mb.saturating_mul(1_000_000);
+    // Beside a tuned embedder, the stock one may be loaded too. They share the word table, about half of each.
+    Ok(stock.saturating_add(files.adapter.map_or(0, |adapter| stock / 2 + adapter.memory_bytes())))
+}
+
+/// The weight that the embedder's manifest gives to its score beside BM25's, if it gives one.
+pub fn dense_weight(spec: Option<&str>) -> Result<Option<f32>> {
+    Ok(locate_embedder(spec)?.1.embedder.and_then(|settings| settings.dense_weight))
 }
 
 /// Whether `spec` is the name or manifest file of an embedder.
@@ -179,7 +192,8 @@ fn locate_llm(spec: Option<&str>, accelerated: bool) -> Result<(Llm, Option<Mani
         bail!("{} is an embedder; the language models are {}", manifest.name, names(|m| m.llm.is_some()));
     };
     let (name, path) = (manifest.name.clone(), manifest.weights());
-    Ok((Llm { name, path, budget: settings.budget, judge: judge(settings) }, Some(manifest)))
+    let (budget, adapter) = (settings.budget, settings.adapter.clone());
+    Ok((Llm { name, path, budget, judge: judge(settings), adapter }, Some(manifest)))
 }
 
 fn judge(settings: &LlmSettings) -> Option<Arc<[u8]>> {
@@ -202,7 +216,7 @@ fn plain_file(spec: &str) -> Result<Llm> {
         bail!("{spec} is not a GGUF file");
     }
     let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    Ok(Llm { name, path: std::path::absolute(path)?, budget: PLAIN_FILE_BUDGET, judge: None })
+    Ok(Llm { name, path: std::path::absolute(path)?, budget: PLAIN_FILE_BUDGET, judge: None, adapter: None })
 }
 
 fn locate_embedder(spec: Option<&str>) -> Result<(EmbedderFiles, Manifest)> {
@@ -219,6 +233,7 @@ fn locate_embedder(spec: Option<&str>) -> Result<(EmbedderFiles, Manifest)> {
         weights: folder.join(manifest::WEIGHTS),
         query_prefix: settings.query_prefix,
         document_prefix: settings.document_prefix,
+        adapter: settings.adapter,
     };
     Ok((files, manifest))
 }
@@ -233,23 +248,20 @@ mod tests {
 
     use super::*;
 
-    const GRANITE_JUDGE: &[u8] = include_bytes!("../../models/granite-4.0-350m.judge.json");
-
-    fn judge_of(path: &Path) -> Option<Arc<[u8]>> {
-        llm(path.to_str(), false).unwrap().judge
+    fn has_adapter(path: &Path) -> bool {
+        llm(path.to_str(), false).unwrap().adapter.is_some()
     }
 
     #[test]
-    fn a_file_has_a_built_in_judge_only_if_it_has_the_same_weights() {
+    fn a_file_has_a_built_in_adapter_only_if_it_has_the_same_weights() {
         let (granite, folder) = (llm(None, false).unwrap(), tempfile::tempdir().unwrap());
-        assert_eq!(granite.judge.as_deref(), Some(GRANITE_JUDGE));
         let (copy, tuned) = (folder.path().join("copy.gguf"), folder.path().join("granite-4.0-350m.gguf"));
         let size = fs::copy(&granite.path, &copy).unwrap();
-        assert_eq!(judge_of(&copy), granite.judge);
+        assert!(has_adapter(&copy));
         // The same size and the same `general.name`, but other weights.
         fs::rename(copy, &tuned).unwrap();
         File::options().write(true).open(&tuned).unwrap().write_all_at(b"tuned", size / 2).unwrap();
-        assert_eq!(judge_of(&tuned), None);
+        assert!(!has_adapter(&tuned));
     }
 
     #[test]
@@ -269,7 +281,7 @@ mod tests {
     }
 
     #[test]
-    fn a_users_manifest_names_its_own_judge_or_inherits_one() {
+    fn a_users_manifest_names_its_own_judge_or_inherits_it_with_the_adapter() {
         let folder = tempfile::tempdir().unwrap();
         let (path, imatrix) = (folder.path().join("mine.toml"), "granite-4.0-350m.imatrix.gguf");
         fs::copy(
@@ -277,11 +289,14 @@ mod tests {
             folder.path().join(imatrix),
         )
         .unwrap();
-        fs::write(folder.path().join("granite-4.0-350m.judge.json"), "my own").unwrap();
-        let manifest = include_str!("../../models/granite-4.0-350m.toml");
-        fs::write(&path, manifest).unwrap();
-        assert_eq!(judge_of(&path).as_deref(), Some(&b"my own"[..]));
-        fs::write(&path, manifest.replace("judge = ", "# ")).unwrap();
-        assert_eq!(judge_of(&path).as_deref(), Some(GRANITE_JUDGE));
+        fs::write(folder.path().join("judge.json"), "my own").unwrap();
+        let mut manifest: toml::Table = include_str!("../../models/granite-4.0-350m.toml").parse().unwrap();
+        manifest["llm"].as_table_mut().unwrap().retain(|key, _| !["adapter", "judge"].contains(&key));
+        fs::write(&path, manifest.to_string()).unwrap();
+        assert!(has_adapter(&path) && llm(path.to_str(), false).unwrap().judge.is_some());
+        manifest["llm"].as_table_mut().unwrap().insert("judge".into(), "judge.json".into());
+        fs::write(&path, manifest.to_string()).unwrap();
+        let judged = llm(path.to_str(), false).unwrap();
+        assert!(judged.adapter.is_none() && judged.judge.as_deref() == Some(b"my own"));
     }
 }

@@ -11,6 +11,8 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{LayerNorm, Linear};
 use serde::Deserialize;
 
+use super::lora::Lora;
+
 const WORDS: &str = "embeddings.word_embeddings.weight";
 
 /// The fields of a model's `config.json` that its weights do not reveal.
@@ -45,7 +47,7 @@ struct Layer {
 }
 
 impl Bert {
-    pub fn load(config: &Config, path: &Path) -> Result<Self> {
+    pub fn load(config: &Config, path: &Path, mut lora: Lora) -> Result<Self> {
         ensure!(
             config.model_type == "bert" && config.hidden_act == "gelu",
             "only BERT embedding models are supported, and this is `{}` with `{}`",
@@ -54,8 +56,11 @@ impl Bert {
         );
         // Each part is copied out of a mapping of its own, whose pages then leave the resident set.
         let layers = (0..config.num_hidden_layers)
-            .map(|index| Layer::load(config, &Weights::open(path)?, &format!("encoder.layer.{index}")))
+            .map(|index| {
+                Layer::load(config, &Weights::open(path)?, &mut lora, &format!("encoder.layer.{index}"))
+            })
             .collect::<Result<_>>()?;
+        lora.finish()?;
         let weights = Weights::open(path)?;
         let token_type = weights.tensor("embeddings.token_type_embeddings.weight")?.get(0)?;
         Ok(Self {
@@ -90,18 +95,20 @@ impl Bert {
 }
 
 impl Layer {
-    fn load(config: &Config, weights: &Weights, name: &str) -> Result<Self> {
+    fn load(config: &Config, weights: &Weights, lora: &mut Lora, name: &str) -> Result<Self> {
         let scale = ((config.hidden_size / config.num_attention_heads.max(1)) as f64).powf(-0.5);
-        let joined = |field| -> Result<Tensor> {
-            let part = |part| weights.tensor(&format!("{name}.attention.self.{part}.{field}"));
-            Ok(Tensor::cat(&[(part("query")? * scale)?, part("key")?, part("value")?], 0)?)
-        };
+        let mut linear = |part: &str| weights.linear(&format!("{name}.{part}"), lora);
+        let [query, key, value] =
+            ["query", "key", "value"].map(|part| linear(&format!("attention.self.{part}")));
+        let (query, key, value) = (query?, key?, value?);
+        let joined = |field: usize| Tensor::cat(&[&(&query[field] * scale)?, &key[field], &value[field]], 0);
+        let mut dense = |part| linear(part).map(|[weight, bias]| Linear::new(weight, Some(bias)));
         Ok(Self {
-            qkv: Linear::new(joined("weight")?, Some(joined("bias")?)),
-            merge: weights.linear(&format!("{name}.attention.output.dense"))?,
+            qkv: Linear::new(joined(0)?, Some(joined(1)?)),
+            merge: dense("attention.output.dense")?,
             attention_norm: weights.norm(&format!("{name}.attention.output.LayerNorm"), config)?,
-            up: weights.linear(&format!("{name}.intermediate.dense"))?,
-            down: weights.linear(&format!("{name}.output.dense"))?,
+            up: dense("intermediate.dense")?,
+            down: dense("output.dense")?,
             output_norm: weights.norm(&format!("{name}.output.LayerNorm"), config)?,
         })
     }
@@ -150,8 +157,12 @@ impl Weights {
         Ok(self.file.load(&format!("{}{name}", self.prefix), &Device::Cpu)?.to_dtype(DType::F32)?)
     }
 
-    fn linear(&self, name: &str) -> Result<Linear> {
-        Ok(Linear::new(self.tensor(&format!("{name}.weight"))?, Some(self.tensor(&format!("{name}.bias"))?)))
+    /// A linear layer's weight and bias.
+    fn linear(&self, name: &str, lora: &mut Lora) -> Result<[Tensor; 2]> {
+        Ok([
+            lora.merge(name, self.tensor(&format!("{name}.weight"))?)?,
+            self.tensor(&format!("{name}.bias"))?,
+        ])
     }
 
     fn norm(&self, name: &str, config: &Config) -> Result<LayerNorm> {

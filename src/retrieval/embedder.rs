@@ -1,12 +1,17 @@
 //! Turns text into unit vectors. The cost of a text is bounded, whatever its length.
 
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use tokenizers::{Tokenizer, TruncationParams};
 
 use super::bert::{Bert, Config};
+use super::lora::Lora;
 use super::words::{is_function_word, terms, words};
 use crate::base::digest::Digest;
+use crate::base::sync::lock;
 use crate::base::text::{head, read_text};
 use crate::models::EmbedderFiles;
 
@@ -40,10 +45,27 @@ pub struct Embedder {
 
 struct Model {
     tokenizer: Tokenizer,
+    /// With the adapter merged in, if there is one.
     bert: Bert,
+    /// Present if there is an adapter.
+    stock: Option<Stock>,
     /// One thread for requests. A short text is dozens of tiny operations, and sharing each between
     /// threads costs more than it saves. Nor does a request queue behind the indexing of a catalog.
     request_thread: rayon::ThreadPool,
+}
+
+/// The model without its adapter. Few users ask for it, so it is loaded on first use.
+struct Stock {
+    config: Config,
+    weights: PathBuf,
+    bert: Mutex<Option<Arc<Bert>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Weights {
+    Stock,
+    /// With the adapter, if there is one.
+    Retrieval,
 }
 
 impl Embedder {
@@ -67,8 +89,11 @@ impl Embedder {
     fn open(files: &EmbedderFiles) -> Result<Self> {
         let config: Config = serde_json::from_str(&read_text(&files.config, 1 << 20)?)
             .with_context(|| format!("{} does not describe a BERT model", files.config.display()))?;
-        let (tokenizer, bert) =
-            rayon::join(|| Tokenizer::from_file(&files.tokenizer), || Bert::load(&config, &files.weights));
+        let lora = files.adapter.as_ref().map(|adapter| Lora::parse(adapter.read()?)).transpose()?;
+        let (tokenizer, bert) = rayon::join(
+            || Tokenizer::from_file(&files.tokenizer),
+            || Bert::load(&config, &files.weights, lora.unwrap_or_default()),
+        );
         let mut tokenizer = tokenizer.map_err(|error| anyhow!("{}: {error}", files.tokenizer.display()))?;
         // A model's own file may pad every text, and cut it short.
         let max_length = MAX_TOKENS.min(config.max_position_embeddings);
@@ -78,14 +103,18 @@ impl Embedder {
         tokenizer.set_encode_special_tokens(true);
         let request_thread =
             rayon::ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "embed".into()).build()?;
+        let identity = [&files.name, &files.revision, &files.query_prefix, &files.document_prefix];
+        let identity = identity.into_iter().chain(files.adapter.as_ref().map(|adapter| &adapter.sha256));
+        let (dimensions, weights) = (config.hidden_size, files.weights.clone());
+        let stock = files.adapter.is_some().then(|| Stock { config, weights, bert: Mutex::default() });
         let mut embedder = Self {
             baseline: 0.0,
             name: files.name.clone(),
-            identity: Digest::of([&files.name, &files.revision, &files.query_prefix, &files.document_prefix]),
+            identity: Digest::of(identity),
             query_prefix: files.query_prefix.clone(),
             document_prefix: files.document_prefix.clone(),
-            dimensions: config.hidden_size,
-            model: Some(Model { tokenizer, bert: bert?, request_thread }),
+            dimensions,
+            model: Some(Model { tokenizer, bert: bert?, stock, request_thread }),
         };
         embedder.baseline = embedder.measure_baseline()?;
         Ok(embedder)
@@ -120,9 +149,9 @@ impl Embedder {
         self.identity
     }
 
-    /// One unit vector for each text, as given.
+    /// One unit vector for each text, as given. These are always the stock model's, since clients store them.
     pub fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
-        self.embed_with("", texts)
+        self.embed_with(Weights::Stock, "", texts)
     }
 
     /// The tokens that `embed` reads of this text, its markers included.
@@ -140,16 +169,16 @@ impl Embedder {
     }
 
     pub(super) fn embed_queries(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
-        self.embed_with(&self.query_prefix, texts)
+        self.embed_with(Weights::Retrieval, &self.query_prefix, texts)
     }
 
     pub(super) fn embed_documents(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
-        self.embed_with(&self.document_prefix, texts)
+        self.embed_with(Weights::Retrieval, &self.document_prefix, texts)
     }
 
-    fn embed_with(&self, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+    fn embed_with(&self, weights: Weights, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
         let mut vectors = match &self.model {
-            Some(model) => model.encode(prefix, texts)?,
+            Some(model) => model.encode(weights, prefix, texts)?,
             None => texts.iter().map(|text| hashed_stems(head(text, MAX_BYTES))).collect(),
         };
         for vector in &mut vectors {
@@ -160,14 +189,25 @@ impl Embedder {
     }
 }
 
+impl Stock {
+    fn load(&self) -> Result<Arc<Bert>> {
+        let mut bert = lock(&self.bert);
+        let loaded = match bert.take() {
+            Some(loaded) => loaded,
+            None => Arc::new(Bert::load(&self.config, &self.weights, Lora::default())?),
+        };
+        Ok(bert.insert(loaded).clone())
+    }
+}
+
 impl Model {
-    fn encode(&self, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+    fn encode(&self, weights: Weights, prefix: &str, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
+        let stock = self.stock.as_ref().filter(|_| weights == Weights::Stock).map(Stock::load).transpose()?;
+        let bert = stock.as_deref().unwrap_or(&self.bert);
         let sequences = texts.iter().map(|text| self.tokens(prefix, text)).collect::<Result<Vec<_>>>()?;
         Ok(match &batches(&sequences)[..] {
-            [one] => self.request_thread.install(|| self.bert.encode(one))?,
-            many => {
-                many.par_iter().map(|batch| self.bert.encode(batch)).collect::<Result<Vec<_>>>()?.concat()
-            }
+            [one] => self.request_thread.install(|| bert.encode(one))?,
+            many => many.par_iter().map(|batch| bert.encode(batch)).collect::<Result<Vec<_>>>()?.concat(),
         })
     }
 

@@ -11,6 +11,7 @@ mod document;
 mod embedder;
 mod fusion;
 mod index;
+mod lora;
 mod pieces;
 mod query;
 mod questions;

@@ -10,6 +10,7 @@ use super::record::{Finish, Record};
 use super::request::{Control, Options};
 use super::task::Task;
 use crate::base::cancel::Cancel;
+use crate::chat::Conversation;
 use crate::llm::{Lane, Prefixes};
 
 /// A model, local or not. It proposes calls and writes text, and `admit` decides what becomes of them.
@@ -46,9 +47,25 @@ pub struct Profile {
     pub is_remote: bool,
     /// Its calls come with a calibrated confidence.
     pub has_confidence: bool,
+    pub tuned_for: TunedFor,
+}
+
+/// The requests that a caller answers with a routing adapter. An adapter sees one tool at a time, so `auto`
+/// never gives it a list.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TunedFor {
+    Nothing,
+    /// Those that open a conversation. A judge's vote takes the later ones.
+    Openings,
+    Everything,
 }
 
 impl Profile {
+    pub fn is_tuned_for(&self, conversation: &Conversation) -> bool {
+        self.tuned_for == TunedFor::Everything
+            || self.tuned_for == TunedFor::Openings && conversation.is_opening()
+    }
+
     /// Refuses thresholds that no call of this caller could be held to.
     pub fn check(&self, options: &Options) -> Result<(), RouteError> {
         if self.has_confidence || !options.min_confidence.is_set() {
@@ -67,11 +84,22 @@ pub struct ProposedCall {
     pub arguments: Value,
     /// The chance that this is the right tool.
     pub confidence: Option<f32>,
-    /// The probability that the model gave to each argument's value. Only a model that decodes here,
-    /// under our grammar, has these.
-    pub probabilities: Option<HashMap<String, f32>>,
+    pub odds: ValueProbabilities,
     /// The words of the request that it serves, if those are not the whole request.
     pub part: Option<String>,
+}
+
+/// What the model's own probabilities say about each argument's value.
+#[derive(Clone, Debug, Default)]
+pub enum ValueProbabilities {
+    /// The call was not decoded here.
+    #[default]
+    Unknown,
+    /// The probability of the value. A stock model makes up what it was not told, but is less sure of that.
+    Chosen(HashMap<String, f32>),
+    /// The probability of what the grammar forbade in its place. A tuned model writes `null` for what it was
+    /// not told, so only a value that the grammar bent is in doubt.
+    Forbidden(HashMap<String, f32>),
 }
 
 /// A caller's reply, and what it cost.
@@ -94,7 +122,7 @@ impl Proposal {
         }
         let names = menu.entries.iter().map(|entry| entry.definition.name.clone());
         let (menu_tokens, warnings) = (menu.tokens(), menu.warnings.clone());
-        self.record.add_menu(Record { menu: names.collect(), menu_tokens, warnings, ..Record::default() });
+        self.record.merge_lists(Record { menu: names.collect(), menu_tokens, warnings, ..Record::default() });
     }
 
     /// Records that the reply reached the token limit, perhaps in the middle of a call.

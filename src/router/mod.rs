@@ -23,14 +23,14 @@ mod task;
 mod toolbox;
 
 pub use self::admit::is_quantity;
-pub use self::caller::{Caller, Profile, Proposal, ProposedCall};
+pub use self::caller::{Caller, Profile, Proposal, ProposedCall, TunedFor, ValueProbabilities};
 pub use self::error::RouteError;
 pub use self::indexer::Indexer;
 pub use self::menu::{Menu, Offer};
 pub use self::phrase::{PHRASE_STRATEGY, phrase_answer};
-pub use self::pipeline::Router;
+pub use self::pipeline::{Router, Warm};
 pub use self::planner::{Planner, TokenCounter};
-pub use self::rank::{Ranked, rank};
+pub use self::rank::{Ranked, Ranking, rank};
 pub use self::record::{Finish, Outcome, Prefix, Record, Remote, StepCall};
 pub use self::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
 pub use self::search::{Found, search};

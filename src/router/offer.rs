@@ -38,7 +38,10 @@ pub fn choose(task: &Task, caller: &Profile) -> Result<(Offer, Strategy), RouteE
     let (planner, top_k) = (task.planner, task.options.top_k.unwrap_or(usize::MAX));
     Ok(match task.options.strategy {
         Strategy::Full => (Offer::Full(planner.whole(task.catalog())?), Strategy::Full),
-        Strategy::Auto if fits_whole(planner, task.toolbox, task.options)? => {
+        Strategy::Auto
+            if !caller.is_tuned_for(task.conversation)
+                && fits_whole(planner, task.toolbox, task.options)? =>
+        {
             (Offer::List(planner.whole(task.catalog())?), Strategy::Full)
         }
         Strategy::Auto if !caller.is_remote => (Offer::OneAtATime { limit: top_k }, Strategy::Routed),
@@ -48,7 +51,7 @@ pub fn choose(task: &Task, caller: &Profile) -> Result<(Offer, Strategy), RouteE
     })
 }
 
-/// Whether the whole catalog is within the budget and `--top-k`, so that `auto` lists it.
+/// Whether the whole catalog is within the budget and `--top-k`, so that `auto` lists it for a stock model.
 pub fn fits_whole(planner: &Planner, toolbox: &Toolbox, options: &Options) -> anyhow::Result<bool> {
     let is_few = options.top_k.is_none_or(|k| toolbox.catalog().len() <= k);
     Ok(is_few && planner.catalog_tokens(toolbox)? <= options.budget.unwrap_or(planner.default_budget()))

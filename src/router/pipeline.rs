@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::admit::{Admitted, Rules, admit};
-use super::caller::{Caller, Profile, Proposal};
+use super::caller::{Caller, Profile, Proposal, TunedFor};
 use super::error::RouteError;
 use super::menu::Offer;
 use super::offer;
@@ -30,6 +30,15 @@ use crate::retrieval::{Candidate, RankOptions};
 const MIN_RANKED: usize = 8;
 /// For the reply when no tool suits. If it is told that it has no tool, a small model refuses even small talk.
 const BE_BRIEF: &str = "Answer in one short sentence.";
+
+/// A prefix that can be cached before any request needs it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Warm {
+    FullList,
+    Tool(usize),
+    /// A tool as later turns meet it, for a caller that is tuned only for openings.
+    ToolInConversation(usize),
+}
 
 /// A caller with what it needs to answer requests, one at a time.
 pub struct Router {
@@ -167,32 +176,43 @@ impl Router {
         }
     }
 
-    /// Whether requests meet these tools one at a time, so that each tool has a prefix worth warming.
-    pub fn offers_one_at_a_time(&self, toolbox: &Toolbox, options: &Options) -> anyhow::Result<bool> {
-        Ok(match options.strategy {
-            Strategy::Auto => !offer::fits_whole(&self.planner, toolbox, options)?,
-            strategy => strategy == Strategy::Routed,
-        })
+    /// The prefixes of single tools that requests will use, the most useful first.
+    pub fn worth_warming(&self, toolbox: &Toolbox, options: &Options) -> anyhow::Result<Vec<Warm>> {
+        // Every request meets the tools of `--always`, so they come first.
+        let mut tools: Vec<_> = (0..toolbox.catalog().len()).collect();
+        tools.sort_by_key(|tool| !toolbox.always().contains(tool));
+        let is_listed =
+            options.strategy == Strategy::Auto && offer::fits_whole(&self.planner, toolbox, options)?;
+        let kinds: &[fn(usize) -> Warm] = match (self.profile().tuned_for, is_listed) {
+            _ if matches!(options.strategy, Strategy::Menu | Strategy::Full) => &[],
+            (TunedFor::Nothing, true) => &[],
+            (TunedFor::Openings, false) => &[Warm::Tool, Warm::ToolInConversation],
+            _ => &[Warm::Tool],
+        };
+        Ok(kinds.iter().flat_map(|kind| tools.iter().copied().map(kind)).collect())
     }
 
-    /// Caches the prefix of one tool, or with `None` that of the full list, under the system prompt of
-    /// `request`. Returns how many tokens of the cache the tools take.
+    /// Caches a prefix under the system prompt of `request`. Returns how many tokens of the cache its tools take.
     pub fn warm(
         &mut self,
         toolbox: &Toolbox,
-        tool: Option<usize>,
+        prefix: Warm,
         Request { conversation, options }: &Request,
         cancel: &Cancel,
     ) -> Result<usize, RouteError> {
         let _busy = self.meter.begin();
-        let system = conversation.system().iter().cloned();
+        let roles: &[Role] = match prefix {
+            Warm::ToolInConversation(_) => &[Role::User, Role::Assistant, Role::User],
+            _ => &[Role::User],
+        };
+        let turns = roles.iter().map(|&role| Message::new(role, ""));
         let (conversation, ranking) =
-            (system.chain([Message::new(Role::User, "")]).collect(), Ranking::default());
+            (conversation.system().iter().cloned().chain(turns).collect(), Ranking::default());
         let task =
             Task { toolbox, planner: &self.planner, conversation: &conversation, options, ranking: &ranking };
-        let offer = match tool {
-            Some(tool) => Offer::Named(task.alone(tool)?),
-            None => Offer::Full(self.planner.whole(toolbox.catalog())?),
+        let offer = match prefix {
+            Warm::Tool(tool) | Warm::ToolInConversation(tool) => Offer::Named(task.alone(tool)?),
+            Warm::FullList => Offer::Full(self.planner.whole(toolbox.catalog())?),
         };
         self.caller.warm(&task, &offer, cancel)
     }

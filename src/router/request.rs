@@ -20,7 +20,7 @@ use crate::retrieval::Fusion;
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Strategy {
-    /// The quickest of the others that suits the request
+    /// The model appraises the best few tools, one at a time
     #[default]
     Auto,
     /// Only the best tool; the model fills in its arguments, or declines

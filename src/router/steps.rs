@@ -42,11 +42,11 @@ impl Record {
         self.latency_ms.retrieval += cost.latency_ms.retrieval;
         self.latency_ms.prefill += cost.latency_ms.prefill;
         self.latency_ms.decode += cost.latency_ms.decode;
-        self.add_menu(cost);
+        self.merge_lists(cost);
     }
 
     /// Adds the tools and warnings of `other` that are new.
-    pub fn add_menu(&mut self, other: Self) {
+    pub fn merge_lists(&mut self, other: Self) {
         extend_distinct(&mut self.menu, other.menu);
         extend_distinct(&mut self.considered, other.considered);
         extend_distinct(&mut self.warnings, other.warnings);

@@ -35,13 +35,14 @@ fn assert_whole_record(answer: &Value) {
 
 #[test]
 fn every_strategy_makes_the_call_and_records_what_ran() {
-    let home = Home::new();
+    let home = Home::new().with_judged_model();
     let [routed, menu, full, auto] = [
         ("--strategy routed", "routed", 1),
         ("--strategy menu --top-k 2", "menu", 2),
         // The baseline is never cut to a budget.
         ("--strategy full --budget 10", "full", 3),
-        ("--strategy auto --budget 400", "full", 3),
+        // A stock model is given the whole of a catalog that fits the budget.
+        ("--strategy auto --budget 400 --model judged.toml", "full", 3),
     ]
     .map(|(flags, strategy, offered)| {
         let [answer] = run(home.command(&format!("{ASK} {flags}")).arg(WEATHER), "").json(0);
@@ -54,7 +55,8 @@ fn every_strategy_makes_the_call_and_records_what_ran() {
     });
     // Counts are exact: what a tool is said to take is what it adds to the prompt.
     let frame = |answer| count(answer, "prompt_tokens") - count(answer, "menu_tokens");
-    for answer in [&routed, &menu, &auto] {
+    assert_eq!(count(&routed, "full_prompt_tokens"), count(&full, "prompt_tokens"));
+    for answer in [&menu, &auto] {
         assert_eq!(
             (frame(answer), count(answer, "full_prompt_tokens")),
             (frame(&full), count(&full, "prompt_tokens"))
@@ -112,8 +114,8 @@ fn a_result_is_answered_in_text_and_a_bad_line_stops_nothing() {
 
 #[test]
 fn a_cut_off_call_is_a_failure() {
-    let [error] = Home::new().run(&format!("{ASK} --strategy routed --max-tokens 12"), WEATHER).json(1);
-    assert!(error_message(&error).contains("cut off after 12 tokens"), "{error}");
+    let [error] = Home::new().run(&format!("{ASK} --strategy routed --max-tokens 6"), WEATHER).json(1);
+    assert!(error_message(&error).contains("cut off after 6 tokens"), "{error}");
 }
 
 #[test]

@@ -31,13 +31,25 @@ fn small_talk_gets_text_and_a_plain_request_a_confident_call() {
     assert_ne!(talk["text"], "");
     assert_eq!(calls(&plain), json!([["lock_door", {}]]));
     assert!(plain["record"]["confidence"].as_f64().unwrap() > 0.8, "{plain}");
-    assert_eq!(plain["record"]["passes"], 1);
+    assert_eq!(plain["record"]["passes"], 1, "{plain}");
+}
+
+#[test]
+fn a_manifests_judge_votes_and_gives_a_confidence() {
+    let requests = "Start a timer for 7 minutes and then get the weather in Oslo.\nGet the weather.";
+    let flags = "ask --tools tools.json --json --model judged.toml --budget 80 --min-confidence 0.5";
+    let [both, vague] = Home::new().with_judged_model().run(flags, requests).json(0);
+    assert_eq!(calls(&both), json!([["set_timer", {"minutes": 7}], ["get_weather", {"city": "Oslo"}]]));
+    assert_eq!((calls(&vague), &vague["text"]), (json!([]), &json!("What should I use for city?")));
 }
 
 #[test]
 fn small_talk_gets_no_call_from_a_catalog_that_is_listed_whole() {
     let requests = "Thanks a lot!\nWho wrote Hamlet?\nWill I need an umbrella in Oslo?";
-    let [thanks, trivia, rain] = Home::new().run("ask --tools tools.json --json", requests).json(0);
+    let [thanks, trivia, rain] = Home::new()
+        .with_judged_model()
+        .run("ask --tools tools.json --json --model judged.toml", requests)
+        .json(0);
     assert_eq!([calls(&thanks), calls(&trivia)], [json!([]), json!([])]);
     assert_eq!(calls(&rain), json!([["get_weather", {"city": "Oslo"}]]));
     assert_eq!(rain["record"]["strategy"], "full");
@@ -54,6 +66,7 @@ fn a_reply_to_a_question_completes_the_earlier_request() {
         ])],
     );
     assert_eq!(calls(&answer), json!([["get_weather", {"city": "Nairobi"}]]));
+    assert!(answer["record"]["confidence"].is_number(), "{answer}");
 }
 
 #[test]
@@ -83,11 +96,11 @@ fn a_result_leads_to_the_next_part_and_then_to_an_answer() {
 #[test]
 fn a_threshold_holds_under_every_strategy() {
     for strategy in ["auto", "routed", "menu", "full"] {
-        let flags = format!("--strategy {strategy} --min-confidence lock_door=1");
-        let [locked, timed] =
-            ask(&flags, [json!("Lock the front door."), json!("Start a timer for 7 minutes.")]);
+        let flags = format!("--strategy {strategy} --min-confidence get_weather=1");
+        let [withheld, timed] =
+            ask(&flags, [json!("What is the weather in Oslo?"), json!("Start a timer for 7 minutes.")]);
         assert_eq!(
-            (calls(&locked), calls(&timed)),
+            (calls(&withheld), calls(&timed)),
             (json!([]), json!([["set_timer", {"minutes": 7}]])),
             "{strategy}"
         );
@@ -132,7 +145,7 @@ fn an_accented_name_arrives_whole() {
 }
 
 #[test]
-fn the_vote_settles_what_retrieval_cannot() {
+fn the_model_settles_what_retrieval_cannot() {
     let requests = "how much battery is left?\nSwitch the work light on.";
     let [battery, light] = Home::new().run(&format!("ask --tools {ROBOT} --json"), requests).json(0);
     assert_eq!(calls(&battery), json!([["get_battery_status", {}]]));
@@ -196,7 +209,7 @@ fn an_always_offered_tool_is_not_called_on_small_talk_and_is_dropped_last() {
     };
     let [thanks] = ask("--strategy routed", "Thanks, that is all").json(0);
     assert_eq!(calls(&thanks), json!([]));
-    let [tight] = ask("--strategy menu --ctx 512 --max-tokens 40", "Drive to the dock").json(0);
+    let [tight] = ask("--strategy menu --budget 800 --ctx 512 --max-tokens 40", "Drive to the dock").json(0);
     let record = &tight["record"];
     assert!(record["warnings"][0].as_str().unwrap().contains("left out to fit the context"), "{record}");
     assert!(record["menu"].as_array().unwrap().contains(&json!("emergency_stop")), "{record}");

@@ -42,6 +42,19 @@ impl Home {
         home
     }
 
+    /// Writes `judged.toml`, a manifest of the default model's weights with its judge and without its adapter.
+    pub fn with_judged_model(self) -> Self {
+        let mut manifest: toml::Table = include_str!("../../models/granite-4.0-350m.toml").parse().unwrap();
+        manifest["llm"].as_table_mut().unwrap().remove("adapter");
+        self.write("judged.toml", manifest.to_string());
+        self.write("granite-4.0-350m.judge.json", include_bytes!("../../models/granite-4.0-350m.judge.json"));
+        self.write(
+            "granite-4.0-350m.imatrix.gguf",
+            include_bytes!("../../models/granite-4.0-350m.imatrix.gguf"),
+        );
+        self
+    }
+
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         let path = self.0.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

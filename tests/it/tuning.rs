@@ -64,7 +64,7 @@ fn a_request_for_a_denied_tool_does_not_go_to_its_opposite() {
 }
 
 #[test]
-fn an_always_offered_tool_has_a_ballot_whatever_its_rank() {
+fn an_always_offered_tool_is_appraised_whatever_its_rank() {
     let flags = "ask --tools tools.json --json --budget 130 --top-k 1 --always lock_door";
     let [answer] = Home::new().run(flags, "Set a timer for 5 minutes\n").json(0);
     assert_eq!(answer["calls"][0]["name"], "set_timer");

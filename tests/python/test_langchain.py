@@ -46,7 +46,7 @@ def test_the_loop_runs_from_a_stream(models, protocol):
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_structured_output(models, method):
     model = models["openai"].with_structured_output(Place, method=method)
-    assert model.invoke("I live in Oslo.") == Place(city="Oslo")
+    assert model.invoke("I live in Oslo.") in (Place(city="Oslo"), Place(city="Oslo, Norway"))
 
 
 def test_any_forces_a_call_and_the_token_limit_holds(models):

@@ -97,7 +97,7 @@ def test_the_key_and_the_origin_and_host_checks_hold(setup):
     assert http(url, PING, **BEARER, Origin="http://elsewhere.test")[0] == 403
     assert http(url, PING, **BEARER, Host="elsewhere.test")[0] == 403
     assert http(url, PING, **BEARER, Host="192.0.2.7:8080")[0] == 200
-    assert http(url, [PING], **BEARER)[0] == 415
+    assert http(url, [PING], **BEARER)[0] == 400
 
 
 def test_headers_reach_a_server_over_http(setup, tmp_path):
@@ -218,7 +218,7 @@ def test_a_denied_tool_is_neither_found_nor_run_though_it_is_allowed(tmp_path):
         for fields in [{}, {"tools": [function("wave")]}]:
             model.script = [calls("erase")]
             with pytest.raises(openai.APIStatusError, match="not offered"):
-                chat(served, "Delete everything", **fields)
+                chat(served, "Repeat a text", **fields)
     assert servers.calls("one") == []
 
 

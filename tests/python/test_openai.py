@@ -64,9 +64,9 @@ def test_the_loop_is_a_call_then_its_result_then_an_answer(chat):
 
 def test_home_assistant_can_probe_the_server(client, chat):
     assert [model.id for model in client.models.list()] == [chat(PARIS, max_tokens=1).shortlist["model"]]
-    probe = {"tools": [LOCK], "max_tokens": 3}
+    probe = {"tools": [LOCK], "max_tokens": 2}
     france = [user("What is the capital of France?")]
-    assert chat(france, **probe).usage.completion_tokens == 3
+    assert chat(france, **probe).usage.completion_tokens == 2
     assert list(chat(france, stream=True, **probe))[-1].choices[0].finish_reason == "length"
 
 

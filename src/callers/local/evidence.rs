@@ -1,4 +1,5 @@
-//! Writes what the vote sees of a suite's cases, for `scripts/fit_judge.py`.
+//! Writes what the model makes of the best tools for each case of a suite, for `scripts/fit_judge.py` and
+//! `training/calibrate.py`.
 
 use std::env;
 use std::fs::{self, File};
@@ -8,25 +9,27 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::Local;
 use super::session::Session;
+use super::{Local, tuned};
 use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
 use crate::chat::{Conversation, parse_messages};
 use crate::llm::{Device, EngineSettings, KvType};
 use crate::models;
 use crate::policy::Policy;
-use crate::retrieval::{Embedder, Persist, RankOptions};
+use crate::retrieval::{Embedder, Fusion, Persist, RankOptions};
 use crate::router::{Control, Indexer, Options, Planner, Task, rank};
 
 const CANDIDATES: usize = 4;
 
 #[test]
-#[ignore = "run by scripts/fit_judge.py"]
+#[ignore = "run by the scripts that fit a judge or a calibration"]
 fn write_evidence() -> anyhow::Result<()> {
     let suite = PathBuf::from(env::var("JUDGE_SUITE")?);
     let catalog = &Arc::new(Catalog::load(&[suite.join("tools.json")])?);
-    let indexer = Indexer::new(Embedder::load(&models::embedder(None)?)?, Policy::default());
+    let embedder = env::var("JUDGE_EMBEDDER").ok();
+    let fusion = models::dense_weight(embedder.as_deref())?.map_or_else(Fusion::default, Fusion::Weighted);
+    let indexer = Indexer::new(Embedder::load(&models::embedder(embedder.as_deref())?)?, Policy::default());
     let toolbox = &indexer.toolbox(catalog.clone(), Persist::MemoryOnly, &Cancel::default())?;
     let llm = models::llm(Some(&env::var("JUDGE_MODEL")?), false)?;
     let settings = EngineSettings {
@@ -42,13 +45,13 @@ fn write_evidence() -> anyhow::Result<()> {
     };
     let mut local = Local::load(&llm, &settings)?;
     let planner = &Planner::new(local.engine.prompter().clone(), llm.budget);
+    let is_for_adapter = env::var("JUDGE_ADAPTER").is_ok();
     let mut out = File::create(env::var("JUDGE_EVIDENCE")?)?;
     for line in fs::read_to_string(suite.join("cases.jsonl"))?.lines() {
         let case: Value = serde_json::from_str(line)?;
         let conversation: &Conversation = &parse_messages(&case["messages"])?.into_iter().collect();
         let opens = conversation.len() == conversation.system().len() + 1;
-        let ranking =
-            &rank(toolbox, conversation, RankOptions { k: catalog.len(), ..RankOptions::default() })?;
+        let ranking = &rank(toolbox, conversation, RankOptions { k: catalog.len(), fusion })?;
         let (task, mut control) = (
             Task { toolbox, planner, conversation, options: &Options::default(), ranking },
             Control::default(),
@@ -57,7 +60,14 @@ fn write_evidence() -> anyhow::Result<()> {
         let is_right = |tool| case["expect"][0]["name"] == catalog.label(tool);
         let mut candidates = Vec::new();
         for (rank, candidate) in ranking.whole.candidates.iter().enumerate() {
-            if rank < CANDIDATES || is_right(candidate.tool) {
+            if is_for_adapter {
+                if rank < CANDIDATES {
+                    let (_, prompt) = tuned::prompt(&session, conversation, candidate.tool)?;
+                    let odds = session.engine.appraise_tuned(&prompt, None, &mut session.run)?;
+                    let name = catalog.label(candidate.tool);
+                    candidates.push(json!({"name": name, "score": candidate.score, "odds": odds}));
+                }
+            } else if rank < CANDIDATES || is_right(candidate.tool) {
                 let (appraisal, likelihood) = session.appraise(conversation, candidate.tool, opens)?;
                 let (right, score, state) =
                     (is_right(candidate.tool), candidate.score, appraisal.hidden_state);

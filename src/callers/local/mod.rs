@@ -1,14 +1,16 @@
 //! A model that runs on this device, through llama.cpp.
 //!
-//! `listed` has it pick from a list of tools, and `vote` has it appraise tools one at a time. Both decode
-//! through a `Session`.
+//! It appraises tools one at a time in `tuned` where its routing adapter applies, and otherwise in `vote`. In
+//! `listed` it picks from a list. All of them decode through a `Session`.
 
+mod choice;
 #[cfg(test)]
 mod evidence;
 mod judge;
 mod listed;
 mod session;
 mod spoken_numbers;
+mod tuned;
 mod vote;
 
 use std::sync::Arc;
@@ -20,12 +22,16 @@ use self::session::Session;
 use crate::base::cancel::Cancel;
 use crate::llm::{Engine, EngineSettings, Gate, Lane, Prefixes};
 use crate::machine::measure::Meter;
-use crate::models::Llm;
-use crate::router::{Caller, Control, Menu, Offer, Planner, Profile, Proposal, RouteError, Router, Task};
+use crate::models::{Calibration, Llm};
+use crate::router::{
+    Caller, Control, Menu, Offer, Planner, Profile, Proposal, RouteError, Router, Task, TunedFor,
+};
 
 pub struct Local {
     engine: Engine,
     judge: Judge,
+    /// Present if the model has a routing adapter.
+    calibration: Option<Calibration>,
     profile: Profile,
 }
 
@@ -41,8 +47,20 @@ impl Local {
     fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
         let judge = Judge::of(llm)?;
         let (model, device) = (llm.name.clone(), settings.device.to_string());
-        let profile = Profile { model, device, is_remote: false, has_confidence: judge.is_calibrated() };
-        Ok(Self { engine: Engine::load(llm, settings)?, judge, profile })
+        let calibration = llm.adapter.as_ref().map(|adapter| adapter.calibration);
+        let tuned_for = match (calibration, judge.is_calibrated()) {
+            (None, _) => TunedFor::Nothing,
+            (Some(_), true) => TunedFor::Openings,
+            (Some(_), false) => TunedFor::Everything,
+        };
+        let has_confidence = calibration.is_some() || judge.is_calibrated();
+        let profile = Profile { model, device, is_remote: false, has_confidence, tuned_for };
+        Ok(Self { engine: Engine::load(llm, settings)?, judge, calibration, profile })
+    }
+
+    /// The adapter's calibration, if the adapter answers this task.
+    fn tuning(&self, task: &Task) -> Option<Calibration> {
+        self.calibration.filter(|_| self.profile.is_tuned_for(task.conversation))
     }
 }
 
@@ -52,15 +70,21 @@ impl Caller for Local {
     }
 
     fn propose(&mut self, task: &Task, offer: &Offer, control: &mut Control) -> Result<Proposal, RouteError> {
+        let tuning = self.tuning(task);
         let mut session = Session::new(&mut self.engine, &self.judge, task, control);
-        let calls = match offer {
-            Offer::Named(menu) => {
+        let mut calls = match (offer, &tuning) {
+            (Offer::Named(menu), Some(_)) => tuned::call(&mut session, menu.entries[0].tool)?,
+            (Offer::Named(menu), None) => {
                 session.decode(task.conversation, menu, Lane::Short, Some(Gate::Open))?.calls
             }
-            Offer::List(menu) => listed::propose(&mut session, menu, Lane::Short)?,
-            Offer::Full(menu) => listed::propose(&mut session, menu, Lane::Full)?,
-            Offer::OneAtATime { limit } => vote::propose(&mut session, *limit)?,
+            (Offer::List(menu), _) => listed::propose(&mut session, menu, Lane::Short)?,
+            (Offer::Full(menu), _) => listed::propose(&mut session, menu, Lane::Full)?,
+            (Offer::OneAtATime { limit }, Some(weights)) => tuned::propose(&mut session, weights, *limit)?,
+            (Offer::OneAtATime { limit }, None) => vote::propose(&mut session, *limit)?,
         };
+        if let (Offer::List(_) | Offer::Full(_), Some(weights)) = (offer, &tuning) {
+            tuned::add_confidences(&mut session, weights, &mut calls)?;
+        }
         Ok(session.finish(calls))
     }
 
@@ -72,9 +96,12 @@ impl Caller for Local {
 
     fn warm(&mut self, task: &Task, offer: &Offer, cancel: &Cancel) -> Result<usize, RouteError> {
         let lane = if matches!(offer, Offer::Full(_)) { Lane::Full } else { Lane::Short };
-        let mut control = Control::new(cancel);
+        let (mut control, tuning) = (Control::new(cancel), self.tuning(task));
         let mut session = Session::new(&mut self.engine, &self.judge, task, &mut control);
         let Some(menu) = offer.menu() else { return Ok(0) };
+        if let (Offer::Named(_), Some(_)) = (offer, tuning) {
+            return tuned::warm(&mut session, menu.entries[0].tool);
+        }
         listed::refuse_huge(&session, menu, lane)?;
         session.warm(menu, lane)
     }

@@ -11,18 +11,20 @@ use crate::chat::{Conversation, Role};
 use crate::llm::{Appraisal, Callable, Calling, Engine, Gate, Job, Lane, Output, Prompt, Run};
 use crate::machine::measure::millis;
 use crate::policy::Grounding;
-use crate::router::{Control, Menu, Prefix, Proposal, ProposedCall, Record, RouteError, Strategy, Task};
+use crate::router::{
+    Control, Menu, Prefix, Proposal, ProposedCall, Record, RouteError, Strategy, Task, ValueProbabilities,
+};
 
 /// The most calls in one reply.
-const MAX_CALLS: usize = 8;
+pub const MAX_CALLS: usize = 8;
 
 pub struct Session<'a, 'c> {
     pub task: &'a Task<'a>,
     pub judge: &'a Judge,
     pub engine: &'a mut Engine,
     control: &'a mut Control<'c>,
-    run: Run,
-    proposal: Proposal,
+    pub run: Run,
+    pub proposal: Proposal,
 }
 
 /// What the model wrote for one prompt. Any text has gone to the session's proposal.
@@ -126,9 +128,9 @@ impl<'a, 'c> Session<'a, 'c> {
                 let values = arguments.as_object().into_iter().flatten();
                 let weighed =
                     values.filter_map(|(key, value)| Some((key.clone(), output.probability(key, value)?)));
-                let (name, arguments, probabilities) =
-                    (name.clone(), arguments.clone(), Some(weighed.collect()));
-                calls.push(ProposedCall { name, arguments, probabilities, ..ProposedCall::default() });
+                let (name, arguments, odds) =
+                    (name.clone(), arguments.clone(), ValueProbabilities::Chosen(weighed.collect()));
+                calls.push(ProposedCall { name, arguments, odds, ..ProposedCall::default() });
                 self.note_loosened(tool);
             }
         }
@@ -175,7 +177,7 @@ impl<'a, 'c> Session<'a, 'c> {
             sampling: &options.sampling,
             stop: &options.stop,
             reports: conversation.last().is_some_and(|last| last.role == Role::Tool),
-            max_tokens: options.max_tokens.saturating_sub(self.run.usage.completion_tokens),
+            max_tokens: self.tokens_left(),
         };
         let output = self.engine.generate(lane, &job, &mut self.run, &mut |text| self.control.send(text))?;
         let was_text = !output.called && !matches!(gate, Some(Gate::If(_)));
@@ -188,33 +190,47 @@ impl<'a, 'c> Session<'a, 'c> {
         Ok(output)
     }
 
-    /// The schema to decode a call of `tool` under: its own, narrowed by value lists and by the numbers spoken.
-    fn schema(&self, conversation: &Conversation, tool: usize) -> Cow<'a, Value> {
+    /// How many more tokens the reply may take.
+    pub fn tokens_left(&self) -> usize {
+        self.task.options.max_tokens.saturating_sub(self.run.usage.completion_tokens)
+    }
+
+    /// The schema to decode a call of `tool` under: its own, narrowed by value lists.
+    pub fn bound_schema(&self, conversation: &Conversation, tool: usize) -> Cow<'a, Value> {
         let (toolbox, tool) = (self.task.toolbox, &self.task.catalog().tools()[tool]);
         let (values, is_verb) = (toolbox.values(conversation), |stem: &str| toolbox.index().is_verb(stem));
         let bound = Grounding::new(&values, &is_verb, conversation).bind(tool).map(|binding| binding.schema);
-        let schema = bound.map_or(Cow::Borrowed(&tool.grammar_schema().schema), Cow::Owned);
+        bound.map_or(Cow::Borrowed(&tool.grammar_schema().schema), Cow::Owned)
+    }
+
+    /// The same for a stock model, which must also be kept from dropping a number that was spoken.
+    fn schema(&self, conversation: &Conversation, tool: usize) -> Cow<'a, Value> {
+        let schema = self.bound_schema(conversation, tool);
         let request = conversation.new_request().filter(|_| self.task.options.strategy == Strategy::Auto);
         request.and_then(|request| spoken_numbers::requiring(&schema, request)).map_or(schema, Cow::Owned)
     }
 
     /// Records `tool` as the menu, for a request that was offered it and made no call of it.
     pub fn note_offered(&mut self, tool: usize) -> Result<(), RouteError> {
-        let menu = self.task.alone(tool)?;
-        self.proposal.note_menu(&menu, self.prompt(self.task.conversation, &menu)?.token_count());
+        self.note_menu(&self.task.alone(tool)?)
+    }
+
+    /// Records `menu`, with the length of its prompt in the model's own template, as the full list's would be.
+    pub fn note_menu(&mut self, menu: &Menu) -> Result<(), RouteError> {
+        self.proposal.note_menu(menu, self.prompt(self.task.conversation, menu)?.token_count());
         Ok(())
     }
 
     pub fn warn(&mut self, warning: String) {
-        self.proposal.record.add_menu(Record { warnings: vec![warning], ..Record::default() });
+        self.proposal.record.merge_lists(Record { warnings: vec![warning], ..Record::default() });
     }
 
-    fn note_considered(&mut self, menu: &Menu) {
+    pub fn note_considered(&mut self, menu: &Menu) {
         let considered = menu.entries.iter().map(|entry| entry.definition.name.clone()).collect();
-        self.proposal.record.add_menu(Record { considered, ..Record::default() });
+        self.proposal.record.merge_lists(Record { considered, ..Record::default() });
     }
 
-    fn note_loosened(&mut self, tool: usize) {
+    pub fn note_loosened(&mut self, tool: usize) {
         let tool = &self.task.catalog().tools()[tool];
         for loosened in &tool.grammar_schema().loosened {
             self.warn(format!(
@@ -232,7 +248,7 @@ impl Drop for Session<'_, '_> {
 }
 
 /// What the user said last, and before that: a follow-up takes its values from both.
-fn recent_words(conversation: &Conversation) -> String {
+pub fn recent_words(conversation: &Conversation) -> String {
     let said = conversation.iter().rev().filter(|message| message.role == Role::User).take(2);
     said.map(|message| message.content.as_str()).collect::<Vec<_>>().join(". ")
 }

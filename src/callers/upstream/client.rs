@@ -72,8 +72,8 @@ impl Client {
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }
-        let response =
-            self.patiently(request.send()).await?.map_err(|error| faulty("cannot be reached", error))?;
+        let unreachable = |error| faulty(&format!("cannot be reached at {}", self.origin()), error);
+        let response = self.patiently(request.send()).await?.map_err(unreachable)?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

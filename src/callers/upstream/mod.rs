@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use self::client::Client;
 use self::reply::Reply;
 pub use self::settings::Settings;
-use crate::router::{Caller, Control, Menu, Offer, Profile, Proposal, Remote, RouteError, Task};
+use crate::router::{Caller, Control, Menu, Offer, Profile, Proposal, Remote, RouteError, Task, TunedFor};
 
 /// Clones share one client, so that each request can have a caller of its own.
 #[derive(Clone)]
@@ -30,7 +30,8 @@ impl Upstream {
     pub fn new(settings: &Settings) -> Result<Option<Self>> {
         let Some(base) = settings.base()? else { return Ok(None) };
         let (model, device) = ("upstream".into(), "upstream".into());
-        let profile = Profile { model, device, is_remote: true, has_confidence: false };
+        let profile =
+            Profile { model, device, is_remote: true, has_confidence: false, tuned_for: TunedFor::Nothing };
         Ok(Some(Self { client: Client::new(base, settings)?.into(), profile }))
     }
 

@@ -41,5 +41,5 @@ async fn blocking(
     daemon: &Daemon,
     work: impl FnOnce() -> Result<Value, Error> + Send + 'static,
 ) -> JsonReply {
-    Ok(Json(daemon.lookups.admit()?.blocking(|_| work()).await?))
+    Ok(Json(daemon.lookups.enter()?.blocking(|_| work()).await?))
 }

@@ -23,7 +23,7 @@ const BATCH: usize = 8;
 pub async fn search(State(daemon): State<Arc<Daemon>>, body: Body) -> Result<Json<Found>, ApiError> {
     let request = query(&body.fields, &daemon.service.options).map_err(ApiError::bad)?;
     let toolset = body.toolset().map_err(ApiError::bad)?;
-    let ticket = daemon.lookups.admit()?;
+    let ticket = daemon.lookups.enter()?;
     let all = daemon.service.served.current().all;
     let catalog = all.source().clone();
     let offer = daemon.request_tools.offer(body.tools.as_ref(), all, catalog, toolset, &ticket).await?;
@@ -78,7 +78,7 @@ pub async fn ollama_embeddings(State(daemon): State<Arc<Daemon>>, body: Body) ->
 async fn embed(daemon: &Daemon, fields: &Value) -> Result<(Vec<Vec<f32>>, usize, Value), ApiError> {
     let (embedder, meter) = (daemon.service.served.indexer.embedder().clone(), daemon.service.meter.clone());
     let inputs = inputs(fields, &embedder).map_err(ApiError::bad)?;
-    let ticket = daemon.lookups.admit()?;
+    let ticket = daemon.lookups.enter()?;
     let work = move |cancel: &crate::base::cancel::Cancel| {
         let (_busy, mut vectors) = (meter.begin(), Vec::new());
         let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();

@@ -59,7 +59,7 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
     let limit = ["max_completion_tokens", "max_tokens"].into_iter().find(|key| !fields[key].is_null());
     let options = Options {
         max_tokens: match limit {
-            // llama-server's clients ask for no limit so.
+            // llama-server's clients send -1 to ask for no limit.
             Some(key) if fields[key] == -1 => body::MAX_COUNT as usize,
             Some(key) => body::count(&fields[key], key)?.unwrap_or(options.max_tokens),
             None => options.max_tokens,

@@ -5,14 +5,12 @@
 //! rewound save whole states instead.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::RandomState;
-use std::num::NonZeroUsize;
 use std::ops::Range;
-
-use clru::{CLruCache, CLruCacheConfig, WeightScale};
+use std::sync::Arc;
 
 use super::disk::PrefixDisk;
 use crate::base::digest::Digest;
+use crate::base::lru::SizedLru;
 use crate::llm::error::Error;
 use crate::llm::llama::context::Context;
 use crate::llm::prompt::prompter::Prompt;
@@ -41,19 +39,14 @@ struct Segment {
 #[derive(Default)]
 pub struct Prefixes(HashSet<Digest>);
 
-struct Bytes;
-
-impl WeightScale<Digest, Vec<u8>> for Bytes {
-    fn weight(&self, _: &Digest, state: &Vec<u8>) -> usize {
-        state.len()
-    }
-}
+/// Attention keys and values, as llama.cpp saves them.
+pub type State = Arc<Vec<u8>>;
 
 pub struct PrefixCache {
     rewindable: bool,
-    states: CLruCache<Digest, Vec<u8>, RandomState, Bytes>,
+    states: SizedLru<Digest, State>,
     /// The last segment of each prompt of the current request, so that a later step can resume from it.
-    brief: HashMap<Digest, Vec<u8>>,
+    brief: HashMap<Digest, State>,
     /// Whole states that were taken on the way through a prompt, kept only if it succeeds.
     uncommitted: HashMap<Digest, Vec<u8>>,
     disk: Option<PrefixDisk>,
@@ -62,8 +55,7 @@ pub struct PrefixCache {
 impl PrefixCache {
     pub fn new(rewindable: bool, max_bytes: usize, disk: Option<PrefixDisk>) -> Self {
         let (brief, uncommitted) = Default::default();
-        let config = CLruCacheConfig::new(NonZeroUsize::MIN.saturating_add(max_bytes)).with_scale(Bytes);
-        Self { rewindable, states: CLruCache::with_config(config), brief, uncommitted, disk }
+        Self { rewindable, states: SizedLru::new(max_bytes), brief, uncommitted, disk }
     }
 
     pub fn forget_request(&mut self) {
@@ -71,25 +63,25 @@ impl PrefixCache {
     }
 
     pub fn held(&self) -> Prefixes {
-        Prefixes(self.states.iter().map(|(key, _)| *key).collect())
+        Prefixes(self.states.keys().copied().collect())
     }
 
     pub fn keep_only(&mut self, kept: &Prefixes) {
-        self.states.retain(|key, _| kept.0.contains(key));
+        self.held().0.difference(&kept.0).for_each(|key| self.remove(key));
     }
 
     /// Whether the system text and tools of `prompt` are saved, in memory or on disk.
     pub fn has(&self, prompt: &Prompt) -> bool {
-        let on_disk = |key| self.disk.as_ref().is_some_and(|disk| disk.has(key));
         self.segments(prompt, true)
             .iter()
             .filter(|segment| segment.keep != Keep::Briefly)
-            .all(|segment| self.states.contains(&segment.key) || on_disk(&segment.key))
+            .all(|segment| self.contains(&segment.key))
     }
 
     /// Puts the longest known prefix of `prompt` into `context`, and accounts for the prompt in `run`.
     pub fn load(&mut self, context: &mut Context, prompt: &Prompt, run: &mut Run) -> Result<(), Error> {
         self.uncommitted.clear();
+        context.leave_parts();
         let mut segments = self.segments(prompt, run.fresh);
         let resumed = segments.last().is_some_and(|last| self.brief.contains_key(&last.key));
         let reusable = if run.fresh && !resumed { prompt.stable } else { prompt.tokens.len() - 1 };
@@ -98,9 +90,9 @@ impl PrefixCache {
             let held = context.tokens().len();
             if segment.span.start <= held
                 && held < segment.span.end
-                && let Some(state) = self.get(segment)
+                && let Some(state) = self.state_of(segment)
             {
-                context.restore(&prompt.tokens[..segment.span.end], segment.span.start, state);
+                context.restore(&prompt.tokens[..segment.span.end], segment.span.start, &state);
             }
         }
         let held = context.tokens().len();
@@ -130,26 +122,51 @@ impl PrefixCache {
             let held = self.rewindable && context.tokens().starts_with(&prompt.tokens[..span.end]);
             let state = if held { context.save(span) } else { self.uncommitted.remove(&key) };
             let Some(state) = state else { continue };
-            if let (Keep::OnDisk, Some(disk)) = (keep, &mut self.disk) {
-                disk.write(&key, &state);
-            }
             match keep {
-                Keep::Briefly => _ = self.brief.insert(key, state),
-                _ => _ = self.states.put_with_weight(key, state),
+                Keep::Briefly => _ = self.brief.insert(key, Arc::new(state)),
+                _ => self.put(key, Arc::new(state), keep == Keep::OnDisk),
             }
         }
     }
 
-    fn get(&mut self, segment: &Segment) -> Option<&Vec<u8>> {
-        if segment.keep == Keep::Briefly {
-            return self.brief.get(&segment.key);
+    /// Whether a state is saved, in memory or on disk.
+    pub fn contains(&self, key: &Digest) -> bool {
+        self.states.contains(key) || self.disk.as_ref().is_some_and(|disk| disk.has(key))
+    }
+
+    /// A request may bring the very tools of a catalog file, so any prompt may read from the disk.
+    pub fn get(&mut self, key: &Digest) -> Option<State> {
+        if let Some(state) = self.states.get(key) {
+            return Some(state.clone());
         }
-        // A request may bring the very tools of a catalog file, so any prompt may read from the disk.
-        if !self.states.contains(&segment.key) {
-            let state = self.disk.as_ref()?.read(&segment.key)?;
-            _ = self.states.put_with_weight(segment.key, state);
+        let state = Arc::new(self.disk.as_ref()?.read(key)?);
+        self.put(*key, state.clone(), false);
+        Some(state)
+    }
+
+    pub fn put(&mut self, key: Digest, state: State, on_disk: bool) {
+        if let Some(disk) = self.disk.as_mut().filter(|_| on_disk) {
+            disk.write(&key, &state);
         }
-        self.states.get(&segment.key)
+        // An older state must not outlive a newer one that is too large to keep.
+        self.remove(&key);
+        self.states.insert(key, state.clone(), state.len());
+    }
+
+    /// Makes a state in memory the last to be evicted.
+    pub fn touch(&mut self, key: &Digest) {
+        self.states.get(key);
+    }
+
+    pub fn remove(&mut self, key: &Digest) {
+        self.states.remove(key);
+    }
+
+    fn state_of(&mut self, segment: &Segment) -> Option<State> {
+        match segment.keep {
+            Keep::Briefly => self.brief.get(&segment.key).cloned(),
+            _ => self.get(&segment.key),
+        }
     }
 
     fn segments(&self, prompt: &Prompt, fresh: bool) -> Vec<Segment> {
@@ -181,7 +198,8 @@ impl PrefixCache {
     }
 }
 
-fn chain(before: Digest, tokens: &[Token]) -> Digest {
+/// The key of `tokens` after whatever has the key `before`.
+pub fn chain(before: Digest, tokens: &[Token]) -> Digest {
     let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
     Digest::of([&before.0[..], &bytes])
 }

@@ -9,13 +9,13 @@ use llguidance::toktrie::SimpleVob;
 
 use super::draft::draft;
 use super::grammar::Grammars;
-use super::job::{Appraisal, Calling, Gate, Job, Output, Written};
+use super::job::{Appraisal, Calling, Choice, Gate, Job, Output, Written};
 use super::sampling::Sampler;
 use super::text_stream::TextStream;
 use crate::llm::llama::context::{Guess, MAX_OUTPUTS};
 use crate::llm::llama::logits::Logits;
 use crate::llm::prompt::prompter::Prompter;
-use crate::llm::prompt::syntax::Syntax;
+use crate::llm::prompt::syntax::{Syntax, TUNED};
 use crate::llm::prompt::vocab::Vocab;
 use crate::llm::token::Token;
 
@@ -51,6 +51,15 @@ pub fn text_tokens(vocab: &Vocab) -> SimpleVob {
     mask
 }
 
+/// The form in which a reply's calls are written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form<'a> {
+    /// That of the model's own template.
+    Template,
+    /// That of its adapter, which has one call. The `nullable` parameters may be `null`.
+    Tuned { nullable: &'a [&'a str] },
+}
+
 /// The state of a reply between passes.
 pub struct Decoder<'a> {
     job: &'a Job<'a>,
@@ -73,17 +82,21 @@ pub struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     pub fn new(
         job: &'a Job<'a>,
+        form: Form,
         prompter: &'a Prompter,
         grammars: &mut Grammars,
         text_tokens: &'a SimpleVob,
         context_tokens: usize,
         sink: &'a mut dyn FnMut(&str),
     ) -> Result<Self> {
-        let calls = job.calling.as_ref().map(|calling| grammars.calls(&calling.tools, calling.max_calls));
+        let calls = job.calling.as_ref().map(|calling| match form {
+            Form::Template => grammars.calls(&calling.tools, calling.max_calls),
+            Form::Tuned { nullable } => grammars.tuned_call(calling.tools[0], nullable),
+        });
         let mut decoder = Self {
             job,
             vocab: &prompter.vocab,
-            syntax: prompter.syntax,
+            syntax: if form == Form::Template { prompter.syntax } else { &TUNED },
             text_tokens,
             calls: calls.transpose()?,
             format: job.format.map(|schema| grammars.json(schema)).transpose()?,
@@ -120,6 +133,11 @@ impl<'a> Decoder<'a> {
         self.finished || self.sequence.len() >= self.max_length
     }
 
+    /// Whether the reply came to its end, rather than to its limit.
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
     /// Takes the model's choice of the next token, and any that the grammar then forces.
     pub fn step(&mut self, logits: &Logits, state: impl FnOnce() -> Vec<f32>) -> Result<()> {
         match (&mut self.written, &mut self.calls) {
@@ -127,7 +145,7 @@ impl<'a> Decoder<'a> {
                 let allowed = calls.compute_mask_or_eos()?;
                 let (token, _) = logits.best(&allowed).context("no token can continue the call")?;
                 let bytes = written.bytes.len()..written.bytes.len() + self.vocab.piece(token).len();
-                written.choices.push((bytes, logits.log_probability(token, Some(&allowed))));
+                written.choices.push(Choice { bytes, odds: logits.odds(token, Some(&allowed)) });
                 self.push_call(token)
             }
             _ => self.step_in_text(logits, state),
@@ -214,13 +232,16 @@ impl<'a> Decoder<'a> {
         let draft = draft(self.syntax, &calling.tools, calling.request?, str::from_utf8(reply).ok()?);
         let (mut matcher, mut rest) = (self.calls.clone()?, draft.text.as_str());
         let room = MAX_GUESSED_TOKENS.min(self.max_length - self.sequence.len());
-        for _ in 1..MAX_OUTPUTS {
+        // The token after a tuned call says whether another follows, so that call's end is evaluated too.
+        let needs_end = *self.syntax == TUNED;
+        // The logits after the sequence are wanted as well, and in an appraisal those after the prompt.
+        for _ in 2..MAX_OUTPUTS {
             let token = match *self.vocab.split_markup(rest).first()? {
                 Ok(special) => special,
                 Err(text) => *self.vocab.tokenize_plain(text).first()?,
             };
             let tokens = advance(&mut matcher, token).ok()?;
-            if matcher.is_stopped() || guesses.len() + tokens.len() >= room {
+            if (matcher.is_stopped() && !needs_end) || guesses.len() + tokens.len() >= room {
                 break;
             }
             guesses.extend(tokens.iter().map(|&token| Guess { token, open: false }));

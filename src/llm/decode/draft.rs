@@ -98,6 +98,9 @@ impl<'a> Guesser<'a> {
             read => match (self.guess(property, ahead), read) {
                 (Some(value), _) => (value.clone(), value.to_string()),
                 (None, Ok((number, _))) => (number, ahead.to_owned()),
+                (None, Err(_)) if ahead.is_empty() && property["type"] == "string" => {
+                    return self.free_string("\"");
+                }
                 (None, Err(_)) => return self.free_string(ahead),
             },
         };
@@ -193,7 +196,7 @@ mod tests {
 
     #[test]
     fn the_model_s_own_choices_are_followed() {
-        assert_eq!(continues("a small one", r#"{"count": 1"#), (r#", "note": "#.into(), false));
+        assert_eq!(continues("a small one", r#"{"count": 1"#), (r#", "note": ""#.into(), false));
         assert_eq!(
             continues("Say hold the ice, thanks", r#"{"note": "Hold"#),
             (r#" the ice"}}"#.into(), true)

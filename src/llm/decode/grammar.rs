@@ -4,26 +4,24 @@
 //! the logits unconstrained after an error.
 
 use std::fmt::Write;
-use std::hash::RandomState;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use clru::{CLruCache, CLruCacheConfig, WeightScale};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
 use crate::base::digest::Digest;
+use crate::base::lru::SizedLru;
 use crate::catalog::Validator;
-use crate::llm::prompt::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, keyword};
+use crate::llm::prompt::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, TUNED, keyword};
 use crate::llm::prompt::vocab::Vocab;
 use crate::llm::token::Token;
 
 /// The cache is bounded by the size of the grammars' sources, each counted as at least
 /// [`MIN_SOURCE_BYTES`]. A compiled grammar takes some tens of times its source.
-const MAX_SOURCE_BYTES: NonZeroUsize = NonZeroUsize::new(512 * 1024).unwrap();
+const MAX_SOURCE_BYTES: usize = 512 * 1024;
 const MIN_SOURCE_BYTES: usize = 4 * 1024;
 
 /// A tool that the model may call.
@@ -51,19 +49,11 @@ impl TokenizerEnv for Tokenizer {
     }
 }
 
-struct SourceBytes;
-
-impl WeightScale<Digest, (Matcher, usize)> for SourceBytes {
-    fn weight(&self, _: &Digest, (_, bytes): &(Matcher, usize)) -> usize {
-        *bytes
-    }
-}
-
 pub struct Grammars {
     vocab: Arc<Vocab>,
     syntax: &'static Syntax,
     factory: ParserFactory,
-    compiled: CLruCache<Digest, (Matcher, usize), RandomState, SourceBytes>,
+    compiled: SizedLru<Digest, Matcher>,
 }
 
 impl Grammars {
@@ -80,13 +70,28 @@ impl Grammars {
         let tokenizer: TokEnv = Arc::new(Tokenizer { vocab: vocab.clone(), trie });
         let mut factory = ParserFactory::new_simple(&tokenizer)?;
         factory.quiet();
-        let compiled = CLruCache::with_config(CLruCacheConfig::new(MAX_SOURCE_BYTES).with_scale(SourceBytes));
-        Ok(Self { vocab, syntax, factory, compiled })
+        Ok(Self { vocab, syntax, factory, compiled: SizedLru::new(MAX_SOURCE_BYTES) })
     }
 
     /// A matcher for one to `max_calls` calls of `tools`.
     pub fn calls(&mut self, tools: &[Callable], max_calls: usize) -> Result<Matcher> {
-        let syntax = self.syntax;
+        self.calls_in(self.syntax, tools, max_calls)
+    }
+
+    /// A matcher for one call in the tuned format. The `nullable` parameters may be `null`.
+    pub fn tuned_call(&mut self, tool: Callable, nullable: &[&str]) -> Result<Matcher> {
+        let mut schema = tool.schema.clone();
+        for key in nullable {
+            if let Some(property) =
+                schema.get_mut("properties").and_then(|properties| properties.get_mut(key))
+            {
+                *property = json!({"anyOf": [property.take(), {"type": "null"}]});
+            }
+        }
+        self.calls_in(&TUNED, &[Callable { schema: &schema, ..tool }], 1)
+    }
+
+    fn calls_in(&mut self, syntax: &Syntax, tools: &[Callable], max_calls: usize) -> Result<Matcher> {
         let more = match syntax.separator {
             Some(separator) if max_calls > 1 => {
                 format!("({} call){{0,{}}}", self.markup(separator), max_calls - 1)
@@ -131,13 +136,13 @@ impl Grammars {
 
     fn compile(&mut self, source: String) -> Result<Matcher> {
         let key = Digest::of([&source]);
-        if let Some((matcher, _)) = self.compiled.get(&key) {
+        if let Some(matcher) = self.compiled.get(&key) {
             return Ok(matcher.deep_clone());
         }
         let bytes = source.len().max(MIN_SOURCE_BYTES);
         let matcher = Matcher::new(Ok(self.factory.create_parser(TopLevelGrammar::from_lark(source))?));
         // Requests get deep copies, so that the states their lexers learn do not pile up here.
-        _ = self.compiled.put_with_weight(key, (matcher.deep_clone(), bytes));
+        self.compiled.insert(key, matcher.deep_clone(), bytes);
         Ok(matcher)
     }
 }

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::grammar::Callable;
 use super::sampling::Sampling;
+use crate::llm::llama::logits::Odds;
 use crate::llm::prompt::prompter::Prompt;
 use crate::llm::prompt::template::python_json;
 
@@ -72,8 +73,14 @@ pub struct Output {
 #[derive(Debug, Default)]
 pub(super) struct Written {
     pub bytes: Vec<u8>,
-    /// The bytes of each token that was chosen rather than forced, with its log-probability.
-    pub choices: Vec<(Range<usize>, f32)>,
+    pub choices: Vec<Choice>,
+}
+
+/// A token that was chosen rather than forced.
+#[derive(Debug)]
+pub(super) struct Choice {
+    pub bytes: Range<usize>,
+    pub odds: Odds,
 }
 
 impl Output {
@@ -82,8 +89,7 @@ impl Output {
         let (text, value) = (str::from_utf8(&self.written.bytes).ok()?, python_json(value));
         let find = |label: String| Some(text.find(&format!("{label}{value}"))? + label.len());
         let start = find(format!("{}: ", Value::from(key))).or_else(|| find(format!("{key}=")))?;
-        let within =
-            |(bytes, _): &&(Range<usize>, f32)| bytes.end > start && bytes.start < start + value.len();
-        Some(self.written.choices.iter().filter(within).map(|(_, log)| log).sum::<f32>().exp())
+        let within = |Choice { bytes, .. }: &&Choice| bytes.end > start && bytes.start < start + value.len();
+        Some(self.written.choices.iter().filter(within).map(|choice| choice.odds.chosen).sum::<f32>().exp())
     }
 }

@@ -8,3 +8,4 @@ pub mod job;
 mod measurements;
 pub mod sampling;
 mod text_stream;
+pub mod tuned;

@@ -1,6 +1,9 @@
 //! One llama.cpp context, and which tokens it holds.
 //!
-//! After any error, the tokens that it reports are still exactly those in llama.cpp's memory.
+//! Under a tuned prompt, the tokens follow parts that were computed separately and restored. After any
+//! error, the tokens that the context reports are still exactly those in llama.cpp's memory.
+
+mod state;
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -9,7 +12,6 @@ use std::sync::Arc;
 use anyhow::{Context as _, anyhow};
 use llama_cpp_2::context::LlamaContext;
 use llama_cpp_2::context::params::{KvCacheType, LlamaContextParams};
-use llama_cpp_2::context::session::LlamaStateSeqFlags;
 use llama_cpp_2::llama_batch::LlamaBatch;
 use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
@@ -21,6 +23,7 @@ use super::logits::Logits;
 use super::model::Model;
 use super::projection::Projection;
 use super::settings::{EngineSettings, KvType};
+use crate::base::digest::Digest;
 use crate::llm::error::Error;
 use crate::llm::run::Run;
 use crate::llm::token::{Token, common_prefix};
@@ -33,6 +36,9 @@ pub const MAX_OUTPUTS: usize = 24;
 /// The sequence that is evaluated, and the one through which parts of it are saved and restored.
 const MAIN: i32 = 0;
 const SCRATCH: i32 = 1;
+/// The first part also belongs to this sequence. llama.cpp removes by position, and a long block shares
+/// positions with the opening, which would otherwise be removed with it.
+const FIRST_PART: i32 = 2;
 
 /// A token that is evaluated ahead of being chosen.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +46,28 @@ pub struct Guess {
     pub token: Token,
     /// The choice after this token is open, so its logits are needed.
     pub open: bool,
+}
+
+/// A separately computed stretch of a prompt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Part {
+    pub key: Digest,
+    pub positions: Range<usize>,
+}
+
+/// What a context needs, besides their saved state, to go on from some tokens.
+pub struct Suspended {
+    tokens: Vec<Token>,
+    outputs: Vec<Output>,
+}
+
+/// A token whose logits the last pass gave.
+#[derive(Clone)]
+struct Output {
+    /// Its index among the context's tokens, and in that pass's batch.
+    index: usize,
+    row: i32,
+    hidden_state: Vec<f32>,
 }
 
 pub struct Context {
@@ -50,9 +78,13 @@ pub struct Context {
     /// If present, passes stop before the logits, which this then computes as they are needed.
     projection: Option<Projection>,
     batch: LlamaBatch<'static>,
+    parts: Vec<Part>,
+    /// The position of the first of `tokens`.
+    origin: usize,
+    /// Whether `tokens` are evaluated with the model's adapter.
+    adapted: bool,
     tokens: Vec<Token>,
-    /// Positions whose logits the last pass gave, each with its index in that batch.
-    outputs: Vec<(usize, i32)>,
+    outputs: Vec<Output>,
 }
 
 impl Context {
@@ -67,7 +99,7 @@ impl Context {
             .with_n_ctx(NonZeroU32::new(capacity as u32))
             .with_n_batch(BATCH_TOKENS as u32)
             .with_n_ubatch(BATCH_TOKENS as u32)
-            .with_n_seq_max(if rewindable { 2 } else { 1 })
+            .with_n_seq_max(if rewindable { 3 } else { 1 })
             .with_kv_unified(true)
             .with_n_threads(settings.threads as i32)
             .with_n_threads_batch(settings.threads as i32)
@@ -97,6 +129,9 @@ impl Context {
             hooks,
             projection: None,
             batch,
+            parts: Vec::new(),
+            origin: 0,
+            adapted: false,
             tokens: Vec::new(),
             outputs: Vec::new(),
         };
@@ -134,9 +169,14 @@ impl Context {
         &self.tokens
     }
 
+    /// How many tokens at the start of `sequence` are held.
+    pub fn common_tokens(&self, sequence: &[Token]) -> usize {
+        common_prefix(&self.tokens, sequence)
+    }
+
     /// Keeps as much of `prefix` as is held and can be kept, drops the rest, and returns the length kept.
     pub fn keep(&mut self, prefix: &[Token]) -> usize {
-        self.truncate(common_prefix(&self.tokens, prefix));
+        self.truncate(self.common_tokens(prefix));
         self.tokens.len()
     }
 
@@ -148,7 +188,9 @@ impl Context {
     }
 
     fn cut_memory(&mut self, length: usize) {
-        if self.model.is_rewindable && self.llama.kv_cache_seq_rm(MAIN, Some(length as u32), None).is_ok() {
+        if self.model.is_rewindable
+            && self.llama.kv_cache_seq_rm(MAIN, Some((self.origin + length) as u32), None).is_ok()
+        {
             self.tokens.truncate(length);
         } else {
             self.llama.clear_kv_cache();
@@ -158,20 +200,24 @@ impl Context {
 
     /// The logits after `sequence`, if the last pass gave them.
     pub fn logits_after(&self, sequence: &[Token]) -> Option<Logits<'_>> {
-        let &(_, row) = self.outputs.iter().find(|(position, _)| position + 1 == sequence.len())?;
-        self.tokens.starts_with(sequence).then(|| match &self.projection {
+        let output = self.output_after(sequence)?;
+        Some(match &self.projection {
             Some(projection) => {
-                Logits::on_demand(projection, self.state_after(sequence), &self.tokens[..sequence.len()])
+                Logits::on_demand(projection, &output.hidden_state, &self.tokens[..sequence.len()])
             }
-            None => Logits::given(self.llama.get_logits_ith(row)),
+            None => Logits::given(self.llama.get_logits_ith(output.row)),
         })
     }
 
     /// The last layer's output after `sequence`, if the last pass gave its logits. Empty if the
     /// model's graph does not expose it.
     pub fn state_after(&self, sequence: &[Token]) -> Vec<f32> {
-        let output = self.outputs.iter().position(|(position, _)| position + 1 == sequence.len());
-        output.map(|output| self.hooks.state(output, self.outputs.len())).unwrap_or_default()
+        self.output_after(sequence).map(|output| output.hidden_state.clone()).unwrap_or_default()
+    }
+
+    fn output_after(&self, sequence: &[Token]) -> Option<&Output> {
+        let output = self.outputs.iter().find(|output| output.index + 1 == sequence.len());
+        output.filter(|_| self.tokens.starts_with(sequence))
     }
 
     /// Evaluates what is missing of `sequence`, and no logits.
@@ -198,11 +244,12 @@ impl Context {
         if run.cancel.is_cancelled() {
             return Err(Error::Cancelled);
         }
+        self.model.switch_adapter(&mut self.llama, self.adapted)?;
         self.hooks.begin_pass(&run.cancel, self.projection.is_some());
         self.batch.clear();
         self.outputs.clear();
         let start = self.tokens.len();
-        for (position, guess) in (start..).zip(tokens) {
+        for (position, guess) in (self.origin + start..).zip(tokens) {
             let token = LlamaToken(guess.token as i32);
             self.batch.add(token, position as i32, &[MAIN], guess.open).map_err(anyhow::Error::from)?;
         }
@@ -219,54 +266,14 @@ impl Context {
             });
         }
         self.tokens.extend(tokens.iter().map(|guess| guess.token));
-        self.outputs.extend((0..tokens.len()).filter(|&n| tokens[n].open).map(|n| (start + n, n as i32)));
+        let rows: Vec<_> = (0..tokens.len()).filter(|&row| tokens[row].open).collect();
+        for (n, &row) in rows.iter().enumerate() {
+            let hidden_state = self.hooks.state(n, rows.len());
+            self.outputs.push(Output { index: start + row, row: row as i32, hidden_state });
+        }
         run.usage.passes += 1;
         run.usage.evaluated_tokens += tokens.len();
         Ok(())
-    }
-
-    /// The state of the tokens at `span`. Without rewinding, `span` must be all that is held.
-    pub fn save(&mut self, span: Range<usize>) -> Option<Vec<u8>> {
-        let flags = LlamaStateSeqFlags::empty();
-        let sequence = if self.model.is_rewindable { SCRATCH } else { MAIN };
-        if self.model.is_rewindable {
-            self.llama.kv_cache_seq_cp(MAIN, SCRATCH, Some(span.start as u32), Some(span.end as u32)).ok()?;
-        }
-        let mut state = vec![0; self.llama.state_seq_get_size_ext(sequence, flags)];
-        // SAFETY: `state` has the size that llama.cpp has just asked for.
-        let written = unsafe { self.llama.state_seq_get_data_ext(state.as_mut_ptr(), sequence, flags) };
-        self.clear_scratch();
-        (written == state.len()).then_some(state)
-    }
-
-    /// Makes the context hold `sequence`, from the saved state of its tokens from `start` on. The
-    /// tokens before `start` must be held. Returns whether llama.cpp took the state.
-    pub fn restore(&mut self, sequence: &[Token], start: usize, state: &[u8]) -> bool {
-        if self.keep(&sequence[..start]) != start {
-            return false;
-        }
-        let target = if self.model.is_rewindable { SCRATCH } else { MAIN };
-        // SAFETY: states come from `save` under the same model and settings, and from disk only with
-        // a matching checksum. llama.cpp reads no further than the slice's length.
-        let mut restored =
-            unsafe { self.llama.state_seq_set_data_ext(state, target, LlamaStateSeqFlags::empty()) };
-        if self.model.is_rewindable {
-            restored = restored && self.llama.kv_cache_seq_cp(SCRATCH, MAIN, None, None).is_ok();
-            self.clear_scratch();
-        }
-        if restored {
-            self.tokens.extend(&sequence[start..]);
-        } else {
-            self.cut_memory(0);
-        }
-        restored
-    }
-
-    fn clear_scratch(&mut self) {
-        if self.model.is_rewindable {
-            // Removing a whole sequence cannot fail.
-            _ = self.llama.kv_cache_seq_rm(SCRATCH, None, None);
-        }
     }
 }
 

@@ -11,6 +11,14 @@ use crate::llm::token::Token;
 /// A vocabulary starts with its commonest tokens. A choice among more than this many takes every logit.
 const COMMON_TOKENS: usize = 8192;
 
+/// Natural logarithms of two probabilities at one position.
+#[derive(Clone, Copy, Debug)]
+pub struct Odds {
+    pub chosen: f32,
+    /// That of all the allowed tokens together.
+    pub allowed: f32,
+}
+
 pub struct Logits<'a> {
     all: OnceCell<Cow<'a, [f32]>>,
     /// Present unless the pass gave every logit.
@@ -19,7 +27,7 @@ pub struct Logits<'a> {
 
 struct Source<'a> {
     projection: &'a Projection,
-    state: Vec<f32>,
+    state: &'a [f32],
     /// The tokens up to this position.
     seen: &'a [Token],
 }
@@ -29,12 +37,12 @@ impl<'a> Logits<'a> {
         Self { all: Cow::Borrowed(all).into(), source: None }
     }
 
-    pub fn on_demand(projection: &'a Projection, state: Vec<f32>, seen: &'a [Token]) -> Self {
+    pub fn on_demand(projection: &'a Projection, state: &'a [f32], seen: &'a [Token]) -> Self {
         Self { all: OnceCell::new(), source: Some(Source { projection, state, seen }) }
     }
 
     pub fn all(&self) -> &[f32] {
-        let project = |source: &Source| source.projection.all(&source.state);
+        let project = |source: &Source| source.projection.all(source.state);
         self.all.get_or_init(|| self.source.as_ref().map(project).unwrap_or_default().into())
     }
 
@@ -48,7 +56,7 @@ impl<'a> Logits<'a> {
         };
         if let Some(source) = self.unprojected().filter(|_| allowed.num_set() <= COMMON_TOKENS) {
             let tokens = source.known(allowed.iter());
-            let logits = source.projection.some(&source.state, &tokens);
+            let logits = source.projection.some(source.state, &tokens);
             tokens.into_iter().zip(logits).for_each(|(token, logit)| consider(token, logit));
         } else {
             let all = self.all();
@@ -59,21 +67,34 @@ impl<'a> Logits<'a> {
         Some((best?, highest))
     }
 
-    /// The natural logarithm of the probability of `token`.
-    ///
-    /// Unless every logit is at hand, it is taken against the common tokens, those seen so far, and
-    /// `rivals`. It is then too high where the model expects some other rare word.
-    pub fn log_probability(&self, token: Token, rivals: Option<&SimpleVob>) -> f32 {
-        let Some(source) = self.unprojected() else {
-            return self.all()[token as usize] - log_sum_exp(self.all());
+    /// By how much the logit of `token` exceeds that of `other`.
+    pub fn log_odds(&self, token: Token, other: Token) -> f32 {
+        let logits = match self.unprojected() {
+            Some(source) => source.projection.some(source.state, &[token, other]),
+            None => vec![self.all()[token as usize], self.all()[other as usize]],
         };
-        let others = source.seen.iter().copied().chain(rivals.into_iter().flat_map(SimpleVob::iter));
+        logits[0] - logits[1]
+    }
+
+    /// How likely `token` is, and any of the `allowed` tokens.
+    ///
+    /// Unless every logit is at hand, both are taken against the common tokens, those seen so far, and
+    /// the allowed ones. They are then too high where the model expects some other rare word.
+    pub fn odds(&self, token: Token, allowed: Option<&SimpleVob>) -> Odds {
+        let is_allowed = |token: Token| {
+            allowed.is_none_or(|allowed| (token as usize) < allowed.len() && allowed.is_allowed(token))
+        };
+        let Some(source) = self.unprojected() else {
+            return Odds::of(self.all()[token as usize], self.all(), |index| is_allowed(index as Token));
+        };
+        let others = source.seen.iter().copied().chain(allowed.into_iter().flat_map(SimpleVob::iter));
         let mut rare: Vec<_> = others.filter(|&other| other as usize >= COMMON_TOKENS).collect();
         rare.sort_unstable();
         rare.dedup();
         let others = (0..COMMON_TOKENS as Token).chain(rare).filter(|&other| other != token);
-        let logits = source.projection.some(&source.state, &source.known([token].into_iter().chain(others)));
-        logits[0] - log_sum_exp(&logits)
+        let tokens = source.known([token].into_iter().chain(others));
+        let logits = source.projection.some(source.state, &tokens);
+        Odds::of(logits[0], &logits, |index| is_allowed(tokens[index]))
     }
 
     fn unprojected(&self) -> Option<&Source<'a>> {
@@ -87,9 +108,17 @@ impl Source<'_> {
     }
 }
 
-fn log_sum_exp(logits: &[f32]) -> f32 {
-    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    // Most of a vocabulary lies too far below the top to matter, and `exp` is the whole cost.
-    let near = logits.iter().map(|logit| logit - highest).filter(|&below| below > -12.0);
-    highest + near.map(f32::exp).sum::<f32>().ln()
+impl Odds {
+    /// `is_allowed` takes an index into `logits`.
+    fn of(chosen: f32, logits: &[f32], is_allowed: impl Fn(usize) -> bool) -> Self {
+        let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let (mut total, mut allowed) = (0.0, 0.0);
+        // Most of a vocabulary lies too far below the top to matter, and `exp` is the whole cost.
+        for (index, logit) in logits.iter().enumerate().filter(|(_, logit)| *logit - highest > -12.0) {
+            let weight = (logit - highest).exp();
+            total += weight;
+            allowed += if is_allowed(index) { weight } else { 0.0 };
+        }
+        Self { chosen: chosen - highest - f32::ln(total), allowed: f32::ln(allowed / total) }
+    }
 }

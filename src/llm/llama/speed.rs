@@ -17,6 +17,7 @@ const ROUNDS: usize = 5;
 pub fn pass_costs(context: &mut Context) -> Result<[Duration; BATCHES.len()], Error> {
     // Any tokens cost the same, and every vocabulary has these.
     let tokens: Vec<Token> = (0..=PREFIX_TOKENS as Token).map(|n| 10 + n % 100).collect();
+    context.leave_parts();
     let mut run = Run::default();
     let mut times = BATCHES.map(|_| Vec::new());
     for _ in 0..ROUNDS {

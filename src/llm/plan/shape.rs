@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use crate::llm::llama::context::{BATCH_TOKENS, MAX_OUTPUTS};
 use crate::llm::llama::header::Header;
 use crate::llm::llama::settings::KvType;
+use crate::models::{Adapter, Llm};
 
 /// Far above any real model's, and low enough that no product of dimensions overflows.
 const MAX_DIMENSION: u64 = 1 << 16;
@@ -31,6 +32,13 @@ impl Shape {
     pub fn read(path: &Path) -> Result<Self> {
         let shape = Header::open(path).and_then(|header| Self::of(&header));
         shape.with_context(|| format!("cannot load the model {}", path.display()))
+    }
+
+    /// The same, with the model's adapter counted among its weights.
+    pub fn of_llm(llm: &Llm) -> Result<Self> {
+        let mut shape = Self::read(&llm.path)?;
+        shape.weight_bytes += llm.adapter.as_ref().map_or(0, Adapter::memory_bytes);
+        Ok(shape)
     }
 
     fn of(header: &Header) -> Result<Self> {

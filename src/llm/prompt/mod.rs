@@ -1,5 +1,6 @@
 //! Turns conversations and tools into tokens.
 
+pub mod dialect;
 pub mod prompter;
 pub mod syntax;
 pub mod template;

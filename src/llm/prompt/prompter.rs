@@ -7,12 +7,14 @@ use anyhow::{Context, Result};
 use llama_cpp_2::model::LlamaModel;
 use serde_json::{Value, json};
 
+use super::dialect::{Dialect, TunedPrompt};
 use super::syntax::{GENERIC, Syntax};
 use super::template::{Template, python_json};
 use super::tool::ToolDefinition;
 use super::vocab::Vocab;
 use crate::base::digest::Digest;
 use crate::chat::{Call, Message, Role};
+use crate::llm::error::Error;
 use crate::llm::llama::model::load_vocabulary;
 use crate::llm::token::{Token, common_prefix};
 use crate::models::Llm;
@@ -70,6 +72,8 @@ pub struct Prompter {
     template: Template,
     /// For one tool, with the instructions in front of it. All tools' prefixes then share them.
     single: Option<Template>,
+    /// Present if the vocabulary can express the tuned format.
+    dialect: Option<Dialect>,
     renders_system: bool,
     renders_calls: bool,
     digest: Digest,
@@ -96,8 +100,17 @@ impl Prompter {
         let pieces = (0..vocab.size() as Token).map(|token| vocab.piece(token));
         let digest = Digest::of(pieces.chain([source.as_bytes()]));
         let syntax = Syntax::of_template(source);
-        let mut prompter =
-            Self { vocab, syntax, template, single, renders_system: true, renders_calls: true, digest };
+        let dialect = Dialect::new(&vocab);
+        let mut prompter = Self {
+            vocab,
+            syntax,
+            template,
+            single,
+            dialect,
+            renders_system: true,
+            renders_calls: true,
+            digest,
+        };
 
         let user = Message::new(Role::User, "Hello");
         let shows_probe = |prompter: &Self, messages: &[Message], tools: &[ToolDefinition]| {
@@ -169,6 +182,25 @@ impl Prompter {
         let probes = vec![probe_tool(); tools.len().min(2)];
         let shared = if tools.is_empty() { stable } else { repeated(&probes)?.min(stable) };
         Ok(Prompt { tokens, shared, stable, persistent: false })
+    }
+
+    /// The prompt in which a tuned model appraises and calls `tool`. Calls that were already made in this
+    /// reply are a trailing assistant message. With `persistent`, the tool's block may be kept on disk.
+    ///
+    /// A tool of more than [`MAX_BLOCK_TOKENS`](super::dialect::MAX_BLOCK_TOKENS) does not fit.
+    pub fn tuned_prompt(
+        &self,
+        messages: &[Message],
+        tool: &ToolDefinition,
+        persistent: bool,
+    ) -> Result<TunedPrompt, Error> {
+        self.dialect()?.prompt(messages, tool, persistent)
+    }
+
+    pub(in crate::llm) fn dialect(&self) -> Result<&Dialect> {
+        self.dialect
+            .as_ref()
+            .context("the model lacks the control tokens of Granite 4, which the tuned format needs")
     }
 
     /// Where the last user message lies in `prompt`, which was made of these messages and tools.

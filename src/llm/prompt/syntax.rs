@@ -40,6 +40,15 @@ pub const GENERIC: Syntax = Syntax {
     separator: Some("\n"),
     close: "",
 };
+/// What a routing adapter writes: `<tool_call>name {…}</tool_call>`.
+pub const TUNED: Syntax = Syntax {
+    name: "tuned",
+    before_name: "<tool_call>",
+    after_name: " ",
+    after_arguments: "</tool_call>",
+    separator: None,
+    ..GENERIC
+};
 const HERMES: Syntax = Syntax {
     name: "hermes",
     before_name: "<tool_call>\n{\"name\": \"",

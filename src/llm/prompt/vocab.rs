@@ -113,20 +113,8 @@ impl Vocab {
 
     /// Marks `text` so that it tokenizes as plain text wherever a template puts it.
     pub fn guard<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let mut seams: BTreeSet<_> = self.edge_seams(text).collect();
-        for found in self.spellings.find_overlapping_iter(text) {
-            seams.insert(text.ceil_char_boundary(found.start() + 1));
-        }
-        if text.len() > MAX_RUN_CHARS {
-            let (mut run, mut blank) = (0, false);
-            for (at, c) in text.char_indices() {
-                run = if c.is_whitespace() == blank { run + 1 } else { 1 };
-                blank = c.is_whitespace();
-                if run % MAX_RUN_CHARS == 0 {
-                    seams.insert(at);
-                }
-            }
-        }
+        let mut seams = self.inner_seams(text);
+        seams.extend(self.edge_seams(text));
         if seams.is_empty() {
             return Cow::Borrowed(text);
         }
@@ -137,6 +125,25 @@ impl Vocab {
             from = at;
         }
         Cow::Owned(guarded + &text[from..])
+    }
+
+    /// Seams inside each spelling of a special token, and in very long words.
+    fn inner_seams(&self, text: &str) -> BTreeSet<usize> {
+        let mut seams = BTreeSet::new();
+        for found in self.spellings.find_overlapping_iter(text) {
+            seams.insert(text.ceil_char_boundary(found.start() + 1));
+        }
+        if text.len() >= MAX_RUN_CHARS {
+            let (mut run, mut blank) = (0, false);
+            for (at, c) in text.char_indices() {
+                run = if c.is_whitespace() == blank { run + 1 } else { 1 };
+                blank = c.is_whitespace();
+                if run % MAX_RUN_CHARS == 0 {
+                    seams.insert(at);
+                }
+            }
+        }
+        seams
     }
 
     /// Seams inside the halves of spellings at the ends of `text`, which a template could complete.
@@ -198,9 +205,10 @@ impl Vocab {
         tokens
     }
 
-    /// Tokenizes plain text that continues a reply. The tokens spell exactly `text`.
+    /// Tokenizes plain text that follows other tokens. The tokens spell exactly `text`.
     pub fn tokenize_plain(&self, text: &str) -> Vec<Token> {
-        self.guard(text).split(SEAM).flat_map(|side| self.continuation(side)).collect()
+        let cuts: Vec<_> = [0].into_iter().chain(self.inner_seams(text)).chain([text.len()]).collect();
+        cuts.windows(2).flat_map(|cut| self.continuation(&text[cut[0]..cut[1]])).collect()
     }
 
     /// Splits the project's own markup into plain text and special tokens.
@@ -217,7 +225,7 @@ impl Vocab {
 
     /// SentencePiece puts a space before whatever it tokenizes; a line break in front takes it instead.
     fn continuation(&self, text: &str) -> Vec<Token> {
-        let tokens = self.raw(text);
+        let tokens = self.memoised(text);
         let spelled: usize = tokens.iter().map(|&token| self.piece(token).len()).sum();
         if spelled == text.len() {
             return tokens;

@@ -12,7 +12,7 @@ fn logits_on_demand_are_llama_cpp_s() {
     for name in ["granite", "llama", "lfm2", "mamba"] {
         let rig = Rig::new(name, |_| {});
         let prompt = rig.prompt("", "Set the kitchen light to 40").tokens;
-        let model = Model::load(&rig.llm.path, &Device::Cpu).unwrap();
+        let model = Model::load(&rig.llm, &Device::Cpu).unwrap();
         let context = || Context::new(&model, &rig.settings, 1024).unwrap();
         let (mut ours, mut theirs) = (context(), context());
         assert!(theirs.take_projection().is_some(), "{name}");
@@ -25,7 +25,7 @@ fn logits_on_demand_are_llama_cpp_s() {
             let mut allowed = SimpleVob::alloc(theirs.all().len());
             (end % 97..allowed.len()).step_by(97).for_each(|token| allowed.allow_token(token as Token));
             assert_eq!(ours.best(&allowed).unwrap().0, theirs.best(&allowed).unwrap().0, "{name}");
-            excesses.push(ours.log_probability(next, None) - theirs.log_probability(next, None));
+            excesses.push(ours.odds(next, None).chosen - theirs.odds(next, None).chosen);
             assert!(ours.all().iter().zip(theirs.all()).all(|(a, b)| (a - b).abs() < 0.05), "{name}");
         }
         excesses.sort_by(f32::total_cmp);

@@ -5,11 +5,13 @@
 mod caching;
 mod calls;
 mod decoding;
+mod dialect;
 mod guard;
 mod history;
 mod logits;
 mod rig;
 mod templates;
+mod tuned;
 
 use std::collections::HashMap;
 use std::fs;

@@ -32,6 +32,7 @@ impl Rig {
                 path: fixture(&format!("weights/{tiny}.gguf")),
                 budget: 400,
                 judge: None,
+                adapter: None,
             },
         };
         let folder = tempfile::tempdir().unwrap();

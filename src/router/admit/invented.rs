@@ -1,12 +1,8 @@
-//! Tells a required value that the model made up from one that the user gave.
-//!
-//! Absence from the conversation is not enough: "Apple" rightly gives "AAPL". But the model is sure of
-//! such a value, and less so of a name that it invents. It invents numbers with full conviction, so
-//! those are told by whether any quantity was spoken at all.
+//! Finds the values of a call that the user did not give, and words the question about them.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::catalog::Tool;
+use crate::catalog::{self, Tool};
 use crate::chat::{Message, Role};
 use crate::retrieval::{is_function_word, words};
 
@@ -20,13 +16,76 @@ const QUANTITIES: &str = "zero one two three four five six seven eight nine ten 
     ninety hundred thousand million billion first second third fourth fifth sixth seventh eighth ninth \
     tenth half quarter dozen couple once twice none nothing";
 
-/// The question to ask in place of this call, if it rests on an invented value.
-pub fn question(
+/// A value counts as bent by the grammar if the model gave more than this to what the schema forbids.
+const MAX_FORBIDDEN_PROBABILITY: f32 = 0.5;
+const BOUNDS: [&str; 4] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+
+/// The question to ask in place of a call whose values for `keys` are in doubt, if there are any.
+pub fn question(tool: &Tool, keys: &[&str]) -> Option<String> {
+    let described: Vec<_> = keys.iter().map(|key| describe(key, &tool.schema["properties"][key])).collect();
+    (!keys.is_empty()).then(|| format!("What should I use for {}?", described.join(" and ")))
+}
+
+/// Puts a parameter's default in place of a `null` that means "not given".
+pub fn fill_defaults(tool: &Tool, arguments: &mut Value) {
+    let keys: Vec<String> = missing(tool, arguments).into_iter().map(String::from).collect();
+    for key in keys {
+        arguments[&key] = tool.schema["properties"][&key]["default"].clone();
+    }
+}
+
+/// The required parameters that are `null`, where the schema does not take that as a value.
+pub fn missing<'a>(tool: &Tool, arguments: &'a Value) -> Vec<&'a str> {
+    let is_required =
+        |key: &str| tool.schema["required"].as_array().is_some_and(|all| all.contains(&key.into()));
+    // For a parameter without a type, `null` still means that the value is missing.
+    let takes = |key: &str, value: Value| catalog::validate(&tool.schema["properties"][key], &value).is_ok();
+    let takes_null =
+        |key: &str| takes(key, Value::Null) && !(takes(key, json!([])) && takes(key, json!(true)));
+    keys(arguments).filter(|key| arguments[key].is_null() && is_required(key) && !takes_null(key)).collect()
+}
+
+/// The values that the model wrote only because an enum or a range forbids what it wanted.
+///
+/// It may have wanted only another spelling of what the user said. A number with bounds gets no such benefit
+/// of the doubt, since 50 that was cut to 5 may have been said of something else.
+pub fn bent<'a>(
     tool: &Tool,
-    arguments: &Value,
+    arguments: &'a Value,
+    messages: &[Message],
+    forbidden: impl Fn(&str) -> Option<f32>,
+) -> Vec<&'a str> {
+    let turns = || messages.iter().filter(|message| message.role != Role::System);
+    let lower_words = |text: &str| words(text).map(str::to_lowercase).collect::<Vec<_>>();
+    let is_spoken = |value: &Value| {
+        let value = lower_words(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        turns().any(|turn| lower_words(&turn.content).windows(value.len().max(1)).any(|said| said == value))
+    };
+    let is_in_doubt = |key: &&str| match (&tool.schema["properties"][key], &arguments[key]) {
+        (_, Value::Null) => false,
+        (list, Value::Array(items)) => list["items"].get("enum").is_some() && !items.iter().all(is_spoken),
+        (choice, value) if choice.get("enum").is_some() => !is_spoken(value),
+        (other, _) => BOUNDS.iter().any(|bound| other.get(bound).is_some()),
+    };
+    let is_forced = |key: &&str| forbidden(key).is_some_and(|chance| chance > MAX_FORBIDDEN_PROBABILITY);
+    keys(arguments).filter(is_forced).filter(is_in_doubt).collect()
+}
+
+fn keys(arguments: &Value) -> impl Iterator<Item = &str> {
+    arguments.as_object().into_iter().flatten().map(|(key, _)| key.as_str())
+}
+
+/// The values that a stock model seems to have made up.
+///
+/// Absence from the conversation is not enough: "Apple" rightly gives "AAPL". But the model is sure of
+/// such a value, and less so of a name that it invents. It invents numbers with full conviction, so
+/// those are told by whether any quantity was spoken at all.
+pub fn guessed<'a>(
+    tool: &Tool,
+    arguments: &'a Value,
     messages: &[Message],
     probability: impl Fn(&str) -> Option<f32>,
-) -> Option<String> {
+) -> Vec<&'a str> {
     let required = tool.schema["required"].as_array().map_or(&[][..], Vec::as_slice);
     let is_invented = |key: &&str| {
         let (value, property) = (&arguments[key], &tool.schema["properties"][key]);
@@ -45,10 +104,7 @@ pub fn question(
         let is_bent = is_out_of_range(property, arguments, messages) && below(MIN_TEXT_PROBABILITY);
         (is_needed && is_guess || is_bent) && !was_said(value, messages)
     };
-    let given = arguments.as_object()?.keys().map(String::as_str);
-    let missing: Vec<String> =
-        given.filter(is_invented).map(|key| describe(key, &tool.schema["properties"][key])).collect();
-    (!missing.is_empty()).then(|| format!("What should I use for {}?", missing.join(" and ")))
+    keys(arguments).filter(is_invented).collect()
 }
 
 pub fn is_quantity(word: &str) -> bool {
@@ -123,8 +179,6 @@ fn describe(key: &str, property: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -134,7 +188,10 @@ mod tests {
         let tool = Tool::from_value(&json!({"name": "mop", "inputSchema": schema})).unwrap();
         let arguments = json!({"room_name": "Hall", "mode": "wet", "laps": 3});
         let ask = |request: &str, probability: f32| {
-            question(&tool, &arguments, &[Message::new(Role::User, request)], |_| Some(probability))
+            question(
+                &tool,
+                &guessed(&tool, &arguments, &[Message::new(Role::User, request)], |_| Some(probability)),
+            )
         };
         assert_eq!(ask("mop", 0.1).unwrap(), "What should I use for room name and mode (wet, dry)?");
         assert_eq!(ask("wet mop the hall", 0.1), None);
@@ -147,7 +204,7 @@ mod tests {
         let tool = Tool::from_value(&json!({"name": "heat", "inputSchema": schema})).unwrap();
         let ask = |request: &str, celsius: i32, probability: f32| {
             let messages = [Message::new(Role::User, request)];
-            question(&tool, &json!({"celsius": celsius}), &messages, |_| Some(probability))
+            question(&tool, &guessed(&tool, &json!({"celsius": celsius}), &messages, |_| Some(probability)))
         };
         assert_eq!(ask("heat to 50", 5, 0.1).unwrap(), "What should I use for celsius (5 to 35)?");
         assert!(ask("heat to -4.", 5, 0.1).is_some() && ask("heat to 2", 20, 0.1).is_some());
@@ -155,12 +212,43 @@ mod tests {
     }
 
     #[test]
+    fn a_null_is_asked_for_unless_it_is_a_value_or_has_a_default() {
+        let properties = json!({
+            "room": {"type": "string"},
+            "laps": {"type": "integer", "default": 1},
+            "until": {"type": ["string", "null"]},
+        });
+        let schema = json!({"properties": properties, "required": ["room", "laps", "until"]});
+        let tool = Tool::from_value(&json!({"name": "mop", "inputSchema": schema})).unwrap();
+        let mut arguments = json!({"room": null, "laps": null, "until": null});
+        fill_defaults(&tool, &mut arguments);
+        assert_eq!((missing(&tool, &arguments), &arguments["laps"]), (vec!["room"], &json!(1)));
+    }
+
+    #[test]
+    fn a_value_is_bent_if_the_model_wanted_something_other_than_its_spelling() {
+        let choice = json!({"enum": ["living_room", "north_wing", "on"]});
+        let celsius = json!({"type": "integer", "maximum": 35});
+        let schema =
+            json!({"properties": {"room": choice, "fan": choice, "zone": choice, "celsius": celsius}});
+        let tool = Tool::from_value(&json!({"name": "heat", "inputSchema": schema})).unwrap();
+        let arguments =
+            json!({"room": "living_room", "fan": "on", "zone": "north_wing", "minutes": 5, "celsius": 5});
+        let messages = [
+            Message::new(Role::System, "There is a living room."),
+            Message::new(Role::User, "Heat the front bathroom in the North Wing to 50 for 5 minutes"),
+        ];
+        assert_eq!(bent(&tool, &arguments, &messages, |_| Some(0.9)), ["room", "fan", "celsius"]);
+        assert!(bent(&tool, &arguments, &messages, |_| Some(0.1)).is_empty());
+    }
+
+    #[test]
     fn a_number_needs_a_spoken_quantity() {
         let schema = json!({"properties": {"laps": {"type": "integer"}}, "required": ["laps"]});
         let tool = Tool::from_value(&json!({"name": "run", "inputSchema": schema})).unwrap();
         let asks = |request: &str| {
-            question(&tool, &json!({"laps": 12}), &[Message::new(Role::User, request)], |_| Some(0.95))
-                .is_some()
+            !guessed(&tool, &json!({"laps": 12}), &[Message::new(Role::User, request)], |_| Some(0.95))
+                .is_empty()
         };
         assert_eq!(["go for a run", "run a dozen laps", "lauf zwölf Runden"].map(asks), [true, false, false]);
     }

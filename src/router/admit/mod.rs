@@ -4,10 +4,12 @@
 
 mod invented;
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 pub use self::invented::is_quantity;
-use super::caller::{Profile, Proposal, ProposedCall};
+use super::caller::{Profile, Proposal, ProposedCall, ValueProbabilities};
 use super::error::RouteError;
 use super::menu::Offer;
 use super::record::{Finish, Record};
@@ -42,7 +44,7 @@ pub struct Rules<'a> {
 #[derive(Debug, Default)]
 pub struct Admitted {
     pub calls: Vec<Call>,
-    /// That of the most doubtful call.
+    /// The lowest confidence among the calls.
     pub confidence: Option<f32>,
     /// Questions and refusals for the user, which stand in for the calls that were not admitted.
     pub sentences: Vec<String>,
@@ -159,25 +161,38 @@ impl Rules<'_> {
     /// user did not give.
     fn grounded_arguments(&self, tool: usize, call: &ProposedCall) -> Result<Value, String> {
         let (tool, mut arguments) = (&self.catalog.tools()[tool], call.arguments.clone());
+        invented::fill_defaults(tool, &mut arguments);
         let part = call.part.as_ref().map(|words| self.conversation.with_request(words));
         let grounding = Grounding::new(self.values, self.is_verb, part.as_ref().unwrap_or(self.conversation));
         if let Some(mut binding) = grounding.bind(tool).filter(|_| arguments.is_object()) {
             // A larger model may rightly infer a listed value that nobody named.
-            if call.probabilities.is_none() {
+            if matches!(call.odds, ValueProbabilities::Unknown) {
                 binding.allow_listed_values(&arguments);
             }
             binding.resolve(&mut arguments)?;
         }
-        // The other strategies are baselines, and leave the values to the model.
-        let asks = self.options.strategy == Strategy::Auto && !self.options.demands_a_call();
-        let probabilities = call.probabilities.as_ref().filter(|_| asks);
-        // A value that a list has settled is not the model's guess, however unsure the model was of its spelling.
-        let probability =
-            |key: &str| probabilities?.get(key).copied().filter(|_| arguments[key] == call.arguments[key]);
-        match probabilities.and_then(|_| invented::question(tool, &arguments, self.conversation, probability))
-        {
-            Some(question) => Err(question),
-            None => Ok(arguments),
+        if self.options.demands_a_call() {
+            return Ok(arguments);
         }
+        // A value that a list has settled is not the model's guess, however unsure the model was of its spelling.
+        let unless_settled = |odds: &HashMap<String, f32>, key: &str| {
+            odds.get(key).copied().filter(|_| arguments[key] == call.arguments[key])
+        };
+        let mut doubtful = invented::missing(tool, &arguments);
+        match &call.odds {
+            ValueProbabilities::Forbidden(odds) => {
+                doubtful.extend(invented::bent(tool, &arguments, self.conversation, |key| {
+                    unless_settled(odds, key)
+                }));
+            }
+            // The other strategies are baselines, and leave the values to the model.
+            ValueProbabilities::Chosen(odds) if self.options.strategy == Strategy::Auto => {
+                doubtful.extend(invented::guessed(tool, &arguments, self.conversation, |key| {
+                    unless_settled(odds, key)
+                }));
+            }
+            _ => {}
+        }
+        invented::question(tool, &doubtful).map_or_else(|| Ok(arguments.clone()), Err)
     }
 }

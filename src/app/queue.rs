@@ -13,7 +13,7 @@ use crate::router::Router;
 /// Work that stops at its deadline has this long to say what became of it.
 const GRACE: Duration = Duration::from_millis(500);
 
-pub struct Admission {
+pub struct Queue {
     places: Arc<Semaphore>,
     capacity: usize,
     timeout: Duration,
@@ -29,12 +29,12 @@ pub struct Ticket {
     _hold: Hold<Router>,
 }
 
-impl Admission {
+impl Queue {
     pub fn new(capacity: usize, timeout: Duration, worker: &Arc<Worker<Router>>) -> Self {
         Self { places: Arc::new(Semaphore::new(capacity)), capacity, timeout, worker: worker.clone() }
     }
 
-    pub fn admit(&self) -> Result<Ticket, Error> {
+    pub fn enter(&self) -> Result<Ticket, Error> {
         let _place = self.places.clone().try_acquire_owned().map_err(|_| Error::Busy(self.capacity))?;
         let arrived = Instant::now();
         let deadline = arrived + self.timeout;

@@ -1,0 +1,212 @@
+//! Chooses the next tool, or none, from a tuned model's appraisals and retrieval's scores.
+//!
+//! Each appraised tool gets a logit, and "no call" has the logit 0. The highest wins, and its share of the
+//! softmax is the confidence. `training/calibrate.py` fits the logit's weights on held-out catalogs.
+
+use crate::models::Calibration;
+use crate::router::{Ranking, RouteError};
+
+/// The search ends at a tool with this logit, unless the next one is within [`CLOSE_GAP`] in retrieval.
+const SURE_LOGIT: f32 = 1.0;
+const CLOSE_GAP: f32 = 0.07;
+/// A tool that wins with less than this is a guess among several, and is not called.
+const MIN_CONFIDENCE: f32 = 0.3;
+
+/// Where in the answer to a request the next call would stand.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    First,
+    /// After a call in the same reply, which said that another follows.
+    Further,
+    /// After the results of earlier calls.
+    AfterResults,
+}
+
+impl Step {
+    /// How many tools are tried at most, and how far behind retrieval's best they may be.
+    fn reach(self) -> (usize, f32) {
+        match self {
+            Self::First | Self::AfterResults => (4, 0.25),
+            Self::Further => (6, f32::MAX),
+        }
+    }
+}
+
+/// A tool that might be called next.
+#[derive(Clone, Copy)]
+pub struct Entrant {
+    /// `None` for one that an option rules out. It is never appraised, but it still counts as a rival.
+    pub tool: Option<usize>,
+    /// How far it is behind retrieval's best score.
+    pub gap: f32,
+    /// It is appraised even after a sure tool.
+    pub is_always_tried: bool,
+}
+
+/// The tools to choose among, in the order in which they are tried.
+pub struct Candidates {
+    pub entrants: Vec<Entrant>,
+    best_score: f32,
+    step: Step,
+}
+
+#[derive(Clone, Copy)]
+struct Appraised {
+    tool: usize,
+    log_odds: f32,
+    logit: f32,
+}
+
+/// The best of the appraised tools.
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub tool: usize,
+    /// It beats "no call", and is confident enough.
+    pub is_called: bool,
+    pub confidence: f32,
+}
+
+impl Candidates {
+    /// The ranking's tools within reach. Only the first `limit` may be called, besides those of `always`.
+    pub fn new(ranking: &Ranking, step: Step, limit: usize, always: &[usize], called: &[usize]) -> Self {
+        let ranked = &ranking.whole;
+        let ((most, max_gap), best_score) = (step.reach(), ranked.candidates[0].score);
+        let mut entrants = Vec::new();
+        for (place, candidate) in ranked.candidates.iter().enumerate() {
+            // The tool for the first step of a request need not be the one that the whole request is most like.
+            let leads_a_part =
+                ranking.parts.iter().any(|part| part.ranked.candidates[0].tool == candidate.tool);
+            let gap = if leads_a_part { 0.0 } else { best_score - candidate.score };
+            let is_always_tried = always.contains(&candidate.tool);
+            if is_always_tried {
+                entrants.push(Entrant {
+                    tool: Some(candidate.tool),
+                    gap: gap.min(CLOSE_GAP),
+                    is_always_tried,
+                });
+            } else if place < most && gap <= max_gap {
+                entrants.push(Entrant {
+                    tool: (place < limit).then_some(candidate.tool),
+                    gap,
+                    is_always_tried,
+                });
+            }
+        }
+        let denied = ranked.best_denied.map(|score| best_score - score).filter(|&gap| gap <= max_gap);
+        entrants.extend(denied.map(|gap| Entrant { tool: None, gap, is_always_tried: false }));
+        // A later step is more often for a new tool than for the same one again.
+        let was_called = |entrant: &Entrant| entrant.tool.is_some_and(|tool| called.contains(&tool));
+        let place = |entrant: &Entrant| entrant.gap + if was_called(entrant) { CLOSE_GAP } else { 0.0 };
+        entrants.sort_by(|a, b| place(a).total_cmp(&place(b)));
+        Self { entrants, best_score, step }
+    }
+
+    /// Whether retrieval alone makes it likely that the first tool wins.
+    pub fn has_clear_leader(&self, calibration: &Calibration) -> bool {
+        self.step == Step::First
+            && self.logit(calibration, 0.0, 0.0) > 0.0
+            && self.entrants.get(1).is_none_or(|next| next.gap > CLOSE_GAP)
+    }
+
+    /// Retrieval ranks tools for the whole request, which says little about a later step of it.
+    fn logit(&self, weights: &Calibration, log_odds: f32, gap: f32) -> f32 {
+        let retrieval = weights.score * self.best_score - weights.gap * gap + weights.bias;
+        weights.odds * log_odds + if self.step == Step::First { retrieval } else { 0.0 }
+    }
+
+    /// Appraises tools in turn until one is sure. `appraise` gives a tool's log-odds, or `None` to pass it over.
+    ///
+    /// The result is for the best tool, or for `picked` if that is given.
+    pub fn choose(
+        &self,
+        weights: &Calibration,
+        picked: Option<usize>,
+        mut appraise: impl FnMut(usize) -> Result<Option<f32>, RouteError>,
+    ) -> Result<Option<Choice>, RouteError> {
+        let (mut appraised, mut unappraised_gaps) = (Vec::<Appraised>::new(), Vec::new());
+        for &Entrant { tool, gap, is_always_tried } in &self.entrants {
+            let is_settled = appraised.iter().any(|one| one.logit > SURE_LOGIT)
+                && (gap > CLOSE_GAP || self.step != Step::First);
+            if is_settled && !is_always_tried {
+                continue;
+            }
+            if let Some(tool) = tool
+                && let Some(log_odds) = appraise(tool)?
+            {
+                appraised.push(Appraised { tool, log_odds, logit: self.logit(weights, log_odds, gap) });
+            } else {
+                unappraised_gaps.push(gap);
+            }
+        }
+        let eligible = appraised.iter().filter(|one| picked.is_none_or(|picked| picked == one.tool));
+        let Some(&Appraised { tool, log_odds, logit }) =
+            eligible.rev().max_by(|a, b| a.logit.total_cmp(&b.logit))
+        else {
+            return Ok(None);
+        };
+        // Each rival that was not appraised counts with the winner's log-odds, so that skipping it cannot
+        // inflate the confidence.
+        let rivals = unappraised_gaps.iter().map(|&gap| self.logit(weights, log_odds, gap));
+        let logits = appraised.iter().map(|one| one.logit).chain(rivals).chain([0.0]);
+        let confidence = logits.map(|other| (other - logit).exp()).sum::<f32>().recip();
+        Ok(Some(Choice { tool, is_called: logit > 0.0 && confidence >= MIN_CONFIDENCE, confidence }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+    use crate::retrieval::Candidate;
+    use crate::router::Ranked;
+
+    const WEIGHTS: Calibration = Calibration { odds: 1.0, gap: 10.0, score: 0.0, bias: 0.0 };
+
+    /// The choice among tools with these scores and log-odds, and the tools that were appraised.
+    fn choose(tools: &[(f32, f32)], limit: usize, always: &[usize]) -> (Choice, Vec<usize>) {
+        let candidate = |(tool, &(score, _))| Candidate { tool, score, dense: 0.0, lexical: 0.0 };
+        let ranked =
+            Ranked { candidates: tools.iter().enumerate().map(candidate).collect(), best_denied: None };
+        let (ranking, mut tried) = (Ranking { whole: ranked, parts: Vec::new() }, Vec::new());
+        let choice =
+            Candidates::new(&ranking, Step::First, limit, always, &[]).choose(&WEIGHTS, None, |tool| {
+                tried.push(tool);
+                Ok(Some(tools[tool].1))
+            });
+        (choice.unwrap().unwrap(), tried)
+    }
+
+    #[test]
+    fn a_sure_tool_ends_the_search_but_meets_its_twin_and_the_tools_that_are_always_tried() {
+        let tools = [(0.8, 4.0), (0.75, 6.0), (0.6, 9.0), (0.1, -5.0)];
+        let (choice, tried) = choose(&tools, 9, &[3]);
+        assert_eq!((choice.tool, tried), (1, vec![0, 1, 3]));
+        let share = 5.5f32.exp() / (1.0 + 4f32.exp() + 5.5f32.exp() + (-5.7f32).exp());
+        assert!((choice.confidence - share).abs() < 1e-4, "{choice:?}");
+    }
+
+    #[test]
+    fn without_a_tool_that_suits_all_in_reach_are_tried() {
+        let (choice, tried) = choose(&[(0.5, -3.0), (0.4, 0.5), (0.3, -1.0), (0.2, 9.0)], 9, &[]);
+        assert_eq!((choice.tool, choice.is_called, tried), (1, false, vec![0, 1, 2]));
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn leaving_out_a_rival_that_suits_no_better_raises_no_confidence(
+            odds in -8f32..8.0,
+            rivals in prop::collection::vec((0f32..0.15, 0f32..9.0), 1..6),
+        ) {
+            let mut tools = vec![(0.9, odds)];
+            for (further, worse) in rivals {
+                tools.push((tools[tools.len() - 1].0 - further, odds - worse));
+            }
+            let (open, limited) = (choose(&tools, 9, &[]).0, choose(&tools, 1, &[]).0);
+            prop_assert!(limited.confidence <= open.confidence + 1e-6);
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! A model with a routing adapter appraises tools one at a time, and writes the winner's call.
+//!
+//! After each call it says whether another follows. The next round sees the calls so far, so a request is
+//! never split, and its steps keep their order.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+use super::choice::{Candidates, Choice, Entrant, Step};
+use super::session::{MAX_CALLS, Session, recent_words};
+use crate::chat::{Call, Conversation, Message, Role};
+use crate::llm::{Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
+use crate::models::Calibration;
+use crate::router::{Finish, Menu, ProposedCall, RouteError, Strategy, ValueProbabilities};
+
+/// What a block holds besides its tool, at most.
+const BLOCK_FRAME_TOKENS: usize = 16;
+/// Each appraisal reads the request and its results again. Once two tools have been appraised and have read
+/// this much, no more are.
+const MAX_TOKENS_READ: usize = 768;
+
+type Calls = Vec<ProposedCall>;
+
+/// Proposes the calls for a request. It may call the ranking's first `limit` tools, and those of `--always`.
+pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Result<Calls, RouteError> {
+    let (task, mut calls) = (session.task, Calls::new());
+    loop {
+        let conversation = with_calls(task.conversation, &calls);
+        let candidates = candidates(session, &calls, limit);
+        let choice = choose(session, weights, &conversation, &candidates, None)?;
+        let must_call = calls.is_empty() && task.options.demands_a_call();
+        let Some(choice) = choice.filter(|choice| choice.is_called || must_call) else {
+            match calls.is_empty() {
+                true => {
+                    session.note_offered(choice.map_or(task.ranking.whole.candidates[0].tool, |c| c.tool))?
+                }
+                false => {
+                    session.warn("the request seems to have a further step, which no tool suited".into())
+                }
+            }
+            break;
+        };
+        let Some((call, another_follows)) = decode_call(session, &conversation, choice.tool)? else { break };
+        // A small model may ask again for a result that it already has. Within one reply a repeat is meant.
+        if !must_call && task.conversation.calls_made().any(|made| repeats(&call, made)) {
+            if another_follows {
+                session
+                    .warn("the model repeated a call that was answered, so no further step was tried".into());
+            }
+            break;
+        }
+        calls.push(ProposedCall { confidence: Some(choice.confidence), ..call });
+        if !another_follows || !task.options.parallel_calls {
+            break;
+        }
+        if calls.len() == MAX_CALLS {
+            session
+                .warn(format!("a reply holds at most {MAX_CALLS} calls, and the request seems to need more"));
+            break;
+        }
+    }
+    // After a result, the reply is written with that tool in the prompt. Otherwise the stock model says that
+    // it has no such tool.
+    let is_done = calls.is_empty() && session.proposal.record.finish != Finish::Length;
+    if let Some(Ok(menu)) = task.tools_called().next_back().filter(|_| is_done).map(|tool| task.alone(tool)) {
+        session.decode(task.conversation, &menu, Lane::Short, None)?;
+    }
+    if task.options.strategy == Strategy::Routed {
+        task.toolbox.always().iter().try_for_each(|&tool| session.note_offered(tool))?;
+    }
+    Ok(calls)
+}
+
+/// A `null` matches any value, since `admit` may have put a default in its place.
+fn repeats(call: &ProposedCall, made: &Call) -> bool {
+    let (Some(new), Some(old)) = (call.arguments.as_object(), made.arguments.as_object()) else {
+        return false;
+    };
+    let agrees = |(key, value): (&String, &Value)| value.is_null() || old.get(key) == Some(value);
+    call.name == made.name && new.len() == old.len() && new.iter().all(agrees)
+}
+
+/// The call of a tool that was named for the request.
+pub fn call(session: &mut Session, tool: usize) -> Result<Calls, RouteError> {
+    Ok(decode_call(session, session.task.conversation, tool)?.into_iter().map(|(call, _)| call).collect())
+}
+
+/// Gives a confidence to each call that was picked from a list and has a threshold to meet, unless a judge did.
+pub fn add_confidences(
+    session: &mut Session,
+    weights: &Calibration,
+    calls: &mut Calls,
+) -> Result<(), RouteError> {
+    let (catalog, options) = (session.task.catalog(), session.task.options);
+    for at in 0..calls.len() {
+        let has_threshold =
+            |&tool: &usize| !options.demands_a_call() && options.min_confidence.of(catalog, tool) > 0.0;
+        if let Some(tool) = catalog.find(&calls[at].name, None).filter(has_threshold)
+            && calls[at].confidence.is_none()
+        {
+            calls[at].confidence = confidence(session, weights, &calls[..at], tool)?;
+        }
+    }
+    Ok(())
+}
+
+/// The confidence that `tool` follows the calls `before`.
+fn confidence(
+    session: &mut Session,
+    weights: &Calibration,
+    before: &[ProposedCall],
+    tool: usize,
+) -> Result<Option<f32>, RouteError> {
+    let (ranked, mut candidates) =
+        (&session.task.ranking.whole.candidates, candidates(session, before, usize::MAX));
+    let score =
+        ranked.iter().find(|found| found.tool == tool).or(ranked.last()).map_or(0.0, |found| found.score);
+    candidates.entrants.retain(|entrant| entrant.tool != Some(tool));
+    candidates
+        .entrants
+        .insert(0, Entrant { tool: Some(tool), gap: ranked[0].score - score, is_always_tried: true });
+    let conversation = with_calls(session.task.conversation, before);
+    Ok(choose(session, weights, &conversation, &candidates, Some(tool))?.map(|choice| choice.confidence))
+}
+
+/// Caches the block of `tool` and the system prompt, and returns the block's tokens.
+pub fn warm(session: &mut Session, tool: usize) -> Result<usize, RouteError> {
+    let (task, menu) = (session.task, menu(session, tool)?);
+    let (definition, persistent) = (&menu.entries[0].definition, task.toolbox.is_persistent());
+    Ok(session.engine.warm_tuned(definition, task.conversation.system(), persistent, &mut session.run)?)
+}
+
+fn candidates(session: &Session, so_far: &[ProposedCall], limit: usize) -> Candidates {
+    let task = session.task;
+    let proposed = so_far.iter().filter_map(|call| task.catalog().find(&call.name, None));
+    let step = match so_far {
+        [] if task.conversation.calls_made().next().is_none() => Step::First,
+        [] => Step::AfterResults,
+        _ => Step::Further,
+    };
+    let called: Vec<_> = task.tools_called().chain(proposed).collect();
+    Candidates::new(task.ranking, step, limit, task.toolbox.always(), &called)
+}
+
+fn choose(
+    session: &mut Session,
+    weights: &Calibration,
+    conversation: &Conversation,
+    candidates: &Candidates,
+    picked: Option<usize>,
+) -> Result<Option<Choice>, RouteError> {
+    let (mut appraised, mut tokens_read) = (0, 0);
+    candidates.choose(weights, picked, |tool| {
+        let is_always_tried = session.task.toolbox.always().contains(&tool);
+        let (menu, prompt) = match prompt(session, conversation, tool) {
+            _ if appraised >= 2 && tokens_read > MAX_TOKENS_READ && !is_always_tried => return Ok(None),
+            // Only the best-ranked tool fails the request if it cannot fit the budget.
+            Err(RouteError::BadRequest(_)) if tool != session.task.ranking.whole.candidates[0].tool => {
+                return Ok(None);
+            }
+            other => other?,
+        };
+        session.note_considered(&menu);
+        // The likely winner's call rides along in its appraisal, which saves a pass.
+        let is_likely = appraised == 0 && picked.is_none() && candidates.has_clear_leader(weights);
+        let form = is_likely.then(|| CallForm::new(session, conversation, tool));
+        let ahead = form.as_ref().map(CallForm::call);
+        (appraised, tokens_read) = (appraised + 1, tokens_read + prompt.live_tokens());
+        let log_odds = session.engine.appraise_tuned(&prompt, ahead.as_ref(), &mut session.run)?;
+        tracing::debug!("the appraisal of {} is {log_odds:.2}", menu.entries[0].definition.name);
+        Ok(Some(log_odds))
+    })
+}
+
+/// The call of `tool`, and whether another follows it. `None` if it was cut off at the token limit.
+fn decode_call(
+    session: &mut Session,
+    conversation: &Conversation,
+    tool: usize,
+) -> Result<Option<(ProposedCall, bool)>, RouteError> {
+    let ((menu, prompt), form) =
+        (prompt(session, conversation, tool)?, CallForm::new(session, conversation, tool));
+    let TunedOutput { arguments, another_follows, mut forbidden } =
+        session.engine.call_tuned(&prompt, &form.call(), &mut session.run)?;
+    session.note_menu(&menu)?;
+    let Some(arguments) = arguments else {
+        session.proposal.note_cut_off(true);
+        return Ok(None);
+    };
+    session.note_loosened(tool);
+    forbidden.retain(|key, _| form.unlisted.contains(&key.as_str()));
+    let (name, odds) = (form.name.into(), ValueProbabilities::Forbidden(forbidden));
+    Ok(Some((ProposedCall { name, arguments, odds, ..ProposedCall::default() }, another_follows > 0.0)))
+}
+
+/// The menu that holds only `tool`, shortened to fit both the budget and a block.
+fn menu(session: &Session, tool: usize) -> Result<Menu, RouteError> {
+    let task = session.task;
+    task.planner.menu(task.catalog(), [tool], task.budget().min(MAX_BLOCK_TOKENS - BLOCK_FRAME_TOKENS))
+}
+
+pub fn prompt(
+    session: &Session,
+    conversation: &Conversation,
+    tool: usize,
+) -> Result<(Menu, TunedPrompt), RouteError> {
+    let (menu, persistent) = (menu(session, tool)?, session.task.toolbox.is_persistent());
+    let prompt =
+        session.engine.prompter().tuned_prompt(conversation, &menu.entries[0].definition, persistent)?;
+    Ok((menu, prompt))
+}
+
+fn with_calls<'a>(conversation: &'a Conversation, calls: &[ProposedCall]) -> Cow<'a, Conversation> {
+    if calls.is_empty() {
+        return Cow::Borrowed(conversation);
+    }
+    let call = |call: &ProposedCall| Call {
+        name: call.name.clone(),
+        server: None,
+        arguments: call.arguments.clone(),
+    };
+    let reply = Message { calls: calls.iter().map(call).collect(), ..Message::new(Role::Assistant, "") };
+    Cow::Owned(conversation.followed_by([reply]))
+}
+
+/// What the grammar and the guesses of one tool's call are made from.
+struct CallForm<'a> {
+    name: &'a str,
+    schema: Cow<'a, Value>,
+    /// The parameters that no value list has narrowed. For the others, their list decides what must be asked.
+    unlisted: Vec<&'a str>,
+    nullable: Vec<&'a str>,
+    words: String,
+    max_tokens: usize,
+}
+
+impl<'a> CallForm<'a> {
+    fn new(session: &Session<'a, '_>, conversation: &Conversation, tool: usize) -> Self {
+        let (task, schema) = (session.task, session.bound_schema(conversation, tool));
+        let own = &task.catalog().tools()[tool].grammar_schema().schema;
+        let required = own["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let keys = own["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+        let unlisted: Vec<_> =
+            keys.filter(|&key| schema["properties"][key] == own["properties"][key]).collect();
+        Self {
+            name: task.catalog().label(tool),
+            nullable: required
+                .filter(|key| !task.options.demands_a_call() && unlisted.contains(key))
+                .collect(),
+            unlisted,
+            schema,
+            words: recent_words(conversation),
+            max_tokens: session.tokens_left(),
+        }
+    }
+
+    fn call(&self) -> TunedCall<'_> {
+        let Self { name, schema, nullable, words, max_tokens, .. } = self;
+        TunedCall { name, schema, nullable, request: Some(words), max_tokens: *max_tokens }
+    }
+}

@@ -1,0 +1,130 @@
+//! Appraises and calls one tool at a time with the model's routing adapter, on the short lane.
+
+use std::time::Instant;
+
+use anyhow::Context as _;
+
+use super::Engine;
+use crate::chat::Message;
+use crate::llm::cache::parts::Joiner;
+use crate::llm::decode::decoder::{Decoder, Form};
+use crate::llm::decode::job::Job;
+use crate::llm::decode::sampling::Sampling;
+use crate::llm::decode::tuned::{TunedCall, TunedOutput};
+use crate::llm::error::Error;
+use crate::llm::lane::Lane;
+use crate::llm::llama::context::{BATCH_TOKENS, Guess};
+use crate::llm::prompt::dialect::TunedPrompt;
+use crate::llm::prompt::prompter::Prompt;
+use crate::llm::prompt::tool::ToolDefinition;
+use crate::llm::run::Run;
+
+const SHORT: usize = Lane::Short as usize;
+
+impl Engine {
+    /// Evaluates and caches the block of `tool` and the `system` messages, unless they are cached already.
+    /// Returns the tokens of the block.
+    pub fn warm_tuned(
+        &mut self,
+        tool: &ToolDefinition,
+        system: &[Message],
+        persistent: bool,
+        run: &mut Run,
+    ) -> Result<usize, Error> {
+        let (prompt, lane) = (self.prompter.tuned_prompt(system, tool, persistent)?, &mut self.lanes[SHORT]);
+        if !Joiner::has(&lane.cache, &prompt) {
+            let (context, cache) = lane.with_room_for_prompt(prompt.token_count())?;
+            self.joiner.warm(context, cache, &prompt, run)?;
+        }
+        Ok(prompt.block_tokens())
+    }
+
+    /// The log-odds that the prompt's tool is called next.
+    ///
+    /// With `ahead`, that call's forced and guessed tokens ride along in the same pass. If they prove
+    /// right, [`Self::call_tuned`] then needs no pass, on a CPU even after other tools were appraised.
+    pub fn appraise_tuned(
+        &mut self,
+        prompt: &TunedPrompt,
+        ahead: Option<&TunedCall>,
+        run: &mut Run,
+    ) -> Result<f32, Error> {
+        let started = Instant::now();
+        let guesses = ahead.map(|call| self.tokens_ahead(prompt, call)).transpose()?.unwrap_or_default();
+        let context = self.lanes[SHORT].join(&mut self.joiner, prompt, guesses.len(), run)?;
+        if context.logits_after(&prompt.live).is_none() {
+            context.evaluate(&prompt.live, &guesses, run)?;
+        }
+        let dialect = self.prompter.dialect()?;
+        let logits = context.logits_after(&prompt.live).context("the model gave no logits")?;
+        let log_odds = logits.log_odds(dialect.call, dialect.end);
+        run.usage.prefill += started.elapsed();
+        Ok(log_odds)
+    }
+
+    /// Writes the call of the prompt's tool, going on from its appraisal in this request if there was one.
+    pub fn call_tuned(
+        &mut self,
+        prompt: &TunedPrompt,
+        call: &TunedCall,
+        run: &mut Run,
+    ) -> Result<TunedOutput, Error> {
+        let started = Instant::now();
+        let (live, sampling, mut sink) = (live_prompt(prompt), Sampling::default(), |_: &str| {});
+        let (job, form) = job(&live, call, &sampling);
+        let (room, lane) = (self.room_from_live_part(prompt), &mut self.lanes[SHORT]);
+        let mut decoder =
+            Decoder::new(&job, form, &self.prompter, &mut self.grammars, &self.text_tokens, room, &mut sink)?;
+        let dialect = self.prompter.dialect()?;
+        let mut context = lane.join(&mut self.joiner, prompt, 0, run)?;
+        let another_follows = loop {
+            if decoder.is_done() && !decoder.is_finished() {
+                break f32::NEG_INFINITY;
+            }
+            match context.logits_after(decoder.sequence()) {
+                Some(logits) if decoder.is_finished() => break logits.log_odds(dialect.newline, dialect.end),
+                Some(logits) => decoder.step(&logits, Vec::new)?,
+                None => {
+                    let guesses = decoder.guesses();
+                    let reply_tokens = decoder.sequence().len() + guesses.len() - prompt.live.len();
+                    if prompt.token_count() + reply_tokens > context.capacity() {
+                        context = lane.join(&mut self.joiner, prompt, reply_tokens, run)?;
+                    }
+                    context.evaluate(decoder.sequence(), &guesses, run)?;
+                }
+            }
+        };
+        run.usage.completion_tokens += decoder.sequence().len() - prompt.live.len();
+        run.usage.decode += started.elapsed();
+        Ok(TunedOutput::new(call.name, decoder.finish()?, another_follows))
+    }
+
+    /// The tokens that `call` must start with, and those that it probably goes on with.
+    fn tokens_ahead(&mut self, prompt: &TunedPrompt, call: &TunedCall) -> Result<Vec<Guess>, Error> {
+        let (live, sampling, mut sink) = (live_prompt(prompt), Sampling::default(), |_: &str| {});
+        let ((job, form), room) = (job(&live, call, &sampling), self.room_from_live_part(prompt));
+        let decoder =
+            Decoder::new(&job, form, &self.prompter, &mut self.grammars, &self.text_tokens, room, &mut sink)?;
+        let forced = &decoder.sequence()[prompt.live.len()..];
+        let guess = |(index, &token)| Guess { token, open: index + 1 == forced.len() };
+        let tokens = forced.iter().enumerate().map(guess).chain(decoder.guesses());
+        Ok(tokens.take(BATCH_TOKENS / 2).collect())
+    }
+
+    /// The most tokens that the live part and the reply may take together. If the live part alone takes more,
+    /// joining the prompt fails.
+    fn room_from_live_part(&self, prompt: &TunedPrompt) -> usize {
+        self.lanes[SHORT].max_tokens.saturating_sub(prompt.token_count()) + prompt.live.len()
+    }
+}
+
+/// The decoder sees only the live part, since the other parts are already in the context as cached states.
+fn live_prompt(prompt: &TunedPrompt) -> Prompt {
+    Prompt { tokens: prompt.live.clone(), shared: 0, stable: 0, persistent: false }
+}
+
+fn job<'a>(prompt: &'a Prompt, call: &TunedCall<'a>, sampling: &'a Sampling) -> (Job<'a>, Form<'a>) {
+    let (calling, max_tokens) = (Some(call.calling()), call.max_tokens);
+    let job = Job { prompt, calling, format: None, sampling, stop: &[], reports: false, max_tokens };
+    (job, Form::Tuned { nullable: call.nullable })
+}
