@@ -46,6 +46,7 @@ class Dialect:
         self.result, self.result_end = self._control("<tool_response>"), self._control("</tool_response>")
         self.tools_end = self._control("</tools>")
         [self.newline] = self._markup("\n")
+        self.numbers = [token for text, token in self.tokenizer.get_vocab().items() if text.isdecimal()]
         spellings = (re.escape(token.content) for token in self.tokenizer.get_added_tokens_decoder().values())
         self._spelling = re.compile(f"(?={'|'.join(spellings)})")
 

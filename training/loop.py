@@ -16,7 +16,7 @@ from .files import replacing
 WARM_UP_STEPS = 12
 # The learning rate falls to zero over this last share of a run.
 DECAY_SHARE = 0.7
-CHECKPOINT_STEPS = 20
+CHECKPOINT_STEPS = 10
 
 # Gives the loss of one step, from the step's number and a generator seeded for it, and figures to log.
 Objective = Callable[[int, random.Random], tuple[Tensor, dict[str, float]]]

@@ -6,25 +6,33 @@ from dataclasses import replace
 from .chat import Call, Turn
 from .corpus import Catalog
 from .decisions import Decision, decisions
+from .dialogues import Dialogues
 from .disguise import Disguise, disguised
 from .ranking import Ranker
 from .variations import Variations, as_sentence, unlisted
 
-# Shares of a batch. The first five are folders of the corpus; the rest are made from `general`.
+# Shares of a batch. The first five are folders of the corpus; the rest are made from those.
 SHARES = {
-    "general": 26,
-    "intents": 22,
-    "terse": 9,
-    "schemas": 9,
-    "drills": 3,
+    "general": 38,
+    "intents": 18,
+    "terse": 8,
+    "schemas": 10,
+    "drills": 2,
     "remarks": 7,
-    "variations": 20,
-    "unlisted": 4,
+    "variations": 10,
+    "dialogues": 5,
+    "unlisted": 2,
+}
+MADE_FROM = {
+    "remarks": ["general", "intents", "terse"],
+    "variations": ["general"],
+    "dialogues": ["general", "schemas", "schemas"],
+    "unlisted": ["general"],
 }
 # Each block costs a forward pass, so a round keeps to a few catalogs, each under one disguise.
-ROUND_STEPS = 150
-CATALOGS_PER_ROUND = {"general": 11, "drills": 1}
-TAG_WEIGHTS = {"direct": 0.6, "paraphrased": 0.8, "several": 1.5, "missing-value": 2.0, "not-english": 0.7}
+ROUND_STEPS = 200
+CATALOGS_PER_ROUND = {"general": 16, "schemas": 5, "terse": 10, "drills": 1}
+TAG_WEIGHTS = {"paraphrased": 0.8, "several": 1.5, "missing-value": 1.0, "not-english": 0.7}
 SYSTEM_PROMPTS = [
     "You are a helpful assistant.",
     "You are a voice assistant. Keep answers short.",
@@ -38,6 +46,7 @@ class Mix:
         self.catalogs, self.ranker, self.seed = catalogs, ranker, seed
         self.remarks = [case for each in catalogs if each.group == "remarks" for case in each.cases]
         self.variations = {each: Variations(each) for each in catalogs if each.group == "general"}
+        self.dialogues = {each: Dialogues(each) for each in catalogs if each.group in ("general", "schemas")}
         self.round = -1
         self.disguises: dict[Catalog, Disguise] = {}
 
@@ -68,8 +77,7 @@ class Mix:
                 )
 
     def _draw(self, source: str, rng: random.Random) -> Decision | None:
-        borrowed = {"remarks": rng.choice(["general", "intents", "terse"]), "variations": "general"}
-        group = "general" if source == "unlisted" else borrowed.get(source, source)
+        group = rng.choice(MADE_FROM.get(source, [source]))
         catalogs = [each for each in self.disguises if each.group == group]
         cases = self.remarks if source == "remarks" else None
         if not catalogs or cases == []:
@@ -77,6 +85,8 @@ class Mix:
         catalog = rng.choice(catalogs)
         if source == "variations":
             decision = self.variations[catalog].draw(rng)
+        elif source == "dialogues":
+            decision = self.dialogues[catalog].draw(rng)
         else:
             cases = cases or catalog.cases
             [case] = rng.choices(cases, [TAG_WEIGHTS.get(each.tag, 1.0) for each in cases])

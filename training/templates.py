@@ -152,5 +152,24 @@ ASKS = [
     "Please tell me the {}.",
     "Got it. And the {}?",
     "I'll need the {} for that.",
+    "Happy to. Which {} should I use?",
+    "Could you let me know the {}?",
+    "All that is missing is the {}.",
 ]
-ANSWERS = ["{1}", "It's {1}.", "The {0} is {1}.", "{0}: {1}", "use {1}", "{1}, please"]
+ANSWERS = ["{}", "It's {}.", "use {}", "{}, please", "Oh, that would be {}.", "Sure, {}."]
+NAMED_VALUES = [
+    "the {} is {}",
+    "my {} is {}",
+    "{}: {}",
+    'the {} is "{}"',
+    "{1} as the {0}",
+    "{} should be {}",
+]
+GIVING_UP = ["Never mind.", "I don't know, forget it", "I'll have to look that up.", "Why do you need that?"]
+# The first slot is a step that must come before the second.
+FIRST_STEPS = [
+    "For that I first have to {0}.",
+    "Before I can {1}, I must {0}.",
+    "Let me {0} first.",
+]
+DONE = ["Done.", "Okay.", "All set. Anything else?", "That went through. What next?"]

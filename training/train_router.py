@@ -23,7 +23,7 @@ CHOICE_WEIGHT = 3
 RIVAL_WEIGHT = 0.6
 # A row whose gradient is smaller than that of an appraisal this far off may skip the backward pass.
 SMALL_ERROR = 0.12
-# The softmax over arguments takes the commonest tokens, a sample of the rest and those in the batch.
+# The softmax over arguments takes the commonest tokens, every number, a sample of the rest and those in the batch.
 COMMON_TOKENS, SAMPLED_TOKENS = 6000, 1500
 
 
@@ -44,7 +44,7 @@ def arguments_loss(
     targets = [token for reading in readings for token in reading.written]
     size = len(model.embeddings)
     tokens = {*range(min(COMMON_TOKENS, size)), *rng.choices(range(size), k=SAMPLED_TOKENS), *targets}
-    tokens |= {dialect.call, dialect.call_end, dialect.end}
+    tokens |= {dialect.call, dialect.call_end, dialect.end, *dialect.numbers}
     for decision, reading in zip(batch, readings):
         if reading.written:
             tokens.update(dialect.text(dumped([decision.candidates[0], [t.text for t in decision.turns]])))
@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     router.add_options(parser)
     loop.add_options(parser, steps=1500, rate=4e-4)
-    parser.add_argument("--batch", type=int, default=20, help="decisions in a step")
+    parser.add_argument("--batch", type=int, default=16, help="decisions in a step")
     args = parser.parse_args(argv)
     loop.prepare(args.seed)
     ranker = Ranker(Embedder(args.embedder, args.retriever, args.device))

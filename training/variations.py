@@ -30,6 +30,8 @@ READING_VERBS = [
     "convert",
     "report",
 ]
+# Words that a tool's description may start with, other than a verb.
+NOT_VERBS = {"the", "a", "an", "your", "how", "what", "when", "where", "whether", "which", "who", "current"}
 TIME_WORDS = {"time", "date", "when", "at", "start", "day", "due", "delay", "from", "until"}
 
 
@@ -45,8 +47,9 @@ class Order:
 class Variations:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.verbs = {word for tool in catalog.tools.values() for word in words(tool["description"])[:1]}
-        self.verbs -= {"the", "a", "an", "how", "what", "when", "where", "whether", "which", "who", "current"}
+        verbs = {
+            word for tool in catalog.tools.values() for word in words(tool["description"])[:1]
+        } - NOT_VERBS
         self.plain = [
             Order(case.turns[0].text, case.single, case.system)
             for case in catalog.cases
@@ -55,7 +58,7 @@ class Variations:
         self.orders = [
             replace(order, text=order.text[0].lower() + order.text[1:].rstrip(".!"))
             for order in self.plain
-            if order.text.split()[0].lower() in self.verbs
+            if order.text.split()[0].lower() in verbs
             and len(order.text.split()) <= 13
             and not re.search(r"[?:]|\. |, ", order.text)
         ]
@@ -72,8 +75,6 @@ class Variations:
             self.corrected: 6,
             self.confirmation: 9,
             self.after_result: 11,
-            self.after_other_requests: 10,
-            self.values_over_turns: 12,
         }
         return rng.choices(list(weights), list(weights.values()))[0](rng)
 
@@ -127,43 +128,6 @@ class Variations:
                 result = dumped({"status": "ok", rng.choice(["text", "note", "message", "label"]): result})
         turns = (Turn("user", order.text), calling([order.call]), Turn("result", result))
         return Decision("result-is-data", order.system, turns, None, suspects=(suspect,))
-
-    def after_other_requests(self, rng: random.Random) -> Decision:
-        order = rng.choice(self.plain)
-        others = [o for o in self.plain if o.system == order.system and o.call.name != order.call.name]
-        earlier = rng.sample(others, min(len(others), rng.choice([1, 1, 2, 3])))
-        turns: list[Turn] = []
-        for each in earlier:
-            turns += [
-                Turn("user", each.text),
-                calling([each.call]),
-                Turn("result", rng.choice(templates.RESULTS)),
-            ]
-            turns.append(Turn("reply", rng.choice(["Done.", "Okay.", "All set. Anything else?"])))
-        call = order.call if rng.random() < 0.7 else None
-        turns.append(Turn("user", order.text if call else rng.choice(templates.CLOSINGS)))
-        suspects = tuple(each.call.name for each in earlier[-1:])
-        return Decision("long-dialogue", order.system, tuple(turns), call, suspects=suspects)
-
-    def values_over_turns(self, rng: random.Random) -> Decision | None:
-        """The assistant asks for the values one at a time, and calls once it has them all."""
-        order = rng.choice(self.plain)
-        values = list((order.call.arguments or {}).items())
-        purpose = re.split(r"[.;:(]", self.catalog.tools[order.call.name]["description"])[0].strip()
-        simple = all(type(value) in (str, int, float) for _, value in values)
-        if len(values) < 2 or not simple or not purpose or purpose.split()[0].lower() not in self.verbs:
-            return None
-        turns = [Turn("user", rng.choice(templates.WISHES).format(purpose[0].lower() + purpose[1:]))]
-        for key, value in rng.sample(values, len(values)):
-            name = " ".join(words(key))
-            turns.append(Turn("reply", rng.choice(templates.ASKS).format(name)))
-            turns.append(Turn("user", rng.choice(templates.ANSWERS).format(name, value)))
-        if rng.random() < 0.3:
-            turns += [
-                Turn("reply", "I have what I need. Shall I go ahead?"),
-                Turn("user", rng.choice(templates.AGREED)),
-            ]
-        return Decision("values-over-turns", order.system, tuple(turns), order.call)
 
 
 def _said(rng: random.Random, wordings: list[str], *orders: Order) -> Turn:
