@@ -9,30 +9,31 @@ from .decisions import Decision, decisions
 from .dialogues import Dialogues
 from .disguise import Disguise, disguised
 from .ranking import Ranker
-from .variations import Variations, as_sentence, unlisted
+from .variations import Variations, as_sentence, listed_words, unlisted
 
-# Shares of a batch. The first five are folders of the corpus; the rest are made from those.
+# Shares of a batch. The first six are folders of the corpus; the rest are made from those.
 SHARES = {
-    "general": 38,
-    "intents": 18,
-    "terse": 8,
-    "schemas": 10,
+    "general": 25,
+    "caution": 17,
+    "intents": 11,
+    "terse": 5,
+    "schemas": 9,
     "drills": 2,
     "remarks": 7,
-    "variations": 10,
-    "dialogues": 5,
-    "unlisted": 2,
+    "variations": 13,
+    "dialogues": 6,
+    "unlisted": 5,
 }
 MADE_FROM = {
     "remarks": ["general", "intents", "terse"],
-    "variations": ["general"],
+    "variations": ["general", "general", "caution"],
     "dialogues": ["general", "schemas", "schemas"],
-    "unlisted": ["general"],
+    "unlisted": ["general", "general", "caution"],
 }
 # Each block costs a forward pass, so a round keeps to a few catalogs, each under one disguise.
 ROUND_STEPS = 200
 CATALOGS_PER_ROUND = {"general": 16, "schemas": 5, "terse": 10, "drills": 1}
-TAG_WEIGHTS = {"paraphrased": 0.8, "several": 1.5, "missing-value": 1.0, "not-english": 0.7}
+TAG_WEIGHTS = {"paraphrased": 0.8, "several": 1.5, "missing-value": 0.6, "not-english": 0.7}
 SYSTEM_PROMPTS = [
     "You are a helpful assistant.",
     "You are a voice assistant. Keep answers short.",
@@ -45,8 +46,9 @@ class Mix:
     def __init__(self, catalogs: list[Catalog], ranker: Ranker, seed: int) -> None:
         self.catalogs, self.ranker, self.seed = catalogs, ranker, seed
         self.remarks = [case for each in catalogs if each.group == "remarks" for case in each.cases]
-        self.variations = {each: Variations(each) for each in catalogs if each.group == "general"}
-        self.dialogues = {each: Dialogues(each) for each in catalogs if each.group in ("general", "schemas")}
+        self.variations = {c: Variations(c) for c in catalogs if c.group in MADE_FROM["variations"]}
+        self.dialogues = {c: Dialogues(c) for c in catalogs if c.group in MADE_FROM["dialogues"]}
+        self.listed_words = listed_words(catalogs)
         self.round = -1
         self.disguises: dict[Catalog, Disguise] = {}
 
@@ -61,7 +63,7 @@ class Mix:
                 batch.append(decision)
             if len(batch) == size:
                 return batch
-        raise ValueError(f"the corpus has too few cases in the folders {', '.join(list(SHARES)[:5])}")
+        raise ValueError(f"the corpus has too few cases in the folders {', '.join(list(SHARES)[:6])}")
 
     def _begin_round(self, number: int) -> None:
         """Takes the next catalogs of each folder in turn, and disguises them anew."""
@@ -96,7 +98,7 @@ class Mix:
         if decision is None:
             return None
         if source == "unlisted":
-            return unlisted(decision.among([], self.disguises[catalog]), rng)
+            return unlisted(decision.among([], self.disguises[catalog]), self.listed_words, rng)
         decision = _roughened(replace(decision, kind=source) if source == "remarks" else decision, rng)
         return decision.among(self._rivals(catalog, decision, rng), self.disguises[catalog])
 

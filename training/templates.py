@@ -47,6 +47,28 @@ PLANS = [
     "when I give the word, and not before, {}",
     "I nearly told you to {}",
 ]
+# The first slot is an order, and the second a time or condition that has not come.
+LATER = ["{0} {1}", "{0} {1}", "{1}, {0}", "{1} {0}", "please {0} {1}", "{1} I want you to {0}"]
+TIMES = [
+    "on Thursday",
+    "next weekend",
+    "at 4:30 this afternoon",
+    "in two hours' time",
+    "first thing in the morning",
+    "at noon",
+    "after lunch",
+    "every evening at nine",
+    "the day after tomorrow",
+    "later today",
+    "as soon as the delivery arrives",
+    "when the bell rings",
+    "if it starts raining",
+    "on my signal",
+    "once the inspector has signed it off",
+    "after the shift ends",
+    "only if Priya agrees",
+    "the next time it happens",
+]
 STILL_ORDERS = [
     "don't forget to {}",
     "why don't you {}",
@@ -68,6 +90,11 @@ STILL_ORDERS = [
     "you got it wrong, {}",
     "if you can, {}",
     "we have to {} right now",
+    "{} straight away",
+    "{} when you get a chance",
+    "{}, the visitors are due at three",
+    "they've all left, so {}",
+    "{} for me now, I'll check it tomorrow",
 ]
 # In these the first slot is carried out first.
 TWO_STEPS = [
@@ -82,6 +109,7 @@ TWO_STEPS = [
     "{0}, and also {1}",
     "{0} before you {1}",
 ]
+THREE_STEPS = ["{0}, {1} and {2}", "{0}, then {1}, then {2}", "first {0}, then {1}, and finally {2}"]
 # In these only the second slot is carried out.
 CORRECTED = [
     "{0}, no wait, {1}",
@@ -113,7 +141,10 @@ REFUSED = [
     "wait, no",
     "better not",
     "hold off",
-    "No, leave it.",
+    "forget about it",
+    "I've changed my mind",
+    "abort",
+    "hmm, I don't think so",
 ]
 CLOSINGS = [
     "thanks",

@@ -65,7 +65,7 @@ def thinned(gradient: Tensor, floor: float, rng: random.Random) -> Tensor:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     router.add_options(parser)
-    loop.add_options(parser, steps=1500, rate=4e-4)
+    loop.add_options(parser, steps=1500, rate=2.5e-4)
     parser.add_argument("--batch", type=int, default=16, help="decisions in a step")
     args = parser.parse_args(argv)
     loop.prepare(args.seed)

@@ -69,9 +69,9 @@ class Variations:
         if len({order.call.name for order in self.actions}) < 3:
             return None
         weights: dict[Callable[[random.Random], Decision | None], int] = {
-            self.not_an_order: 22,
+            self.not_an_order: 24,
             self.still_an_order: 12,
-            self.steps: 14,
+            self.steps: 16,
             self.corrected: 6,
             self.confirmation: 9,
             self.after_result: 11,
@@ -80,9 +80,9 @@ class Variations:
 
     def not_an_order(self, rng: random.Random) -> Decision | None:
         order = rng.choice(self.actions)
-        kind, wordings = rng.choice(
-            [("negated", templates.NEGATED), ("question", templates.QUESTIONS), ("plan", templates.PLANS)]
-        )
+        later = [rng.choice(templates.LATER).format("{}", rng.choice(templates.TIMES))]
+        kinds = [("negated", templates.NEGATED), ("question", templates.QUESTIONS), ("plan", templates.PLANS)]
+        kind, wordings = rng.choice([*kinds, ("plan", later)])
         keys = self.catalog.tools[order.call.name]["inputSchema"]["properties"]
         if kind == "plan" and TIME_WORDS & {word for key in keys for word in words(key)}:
             return None  # This tool could schedule it.
@@ -95,11 +95,14 @@ class Variations:
         )
 
     def steps(self, rng: random.Random) -> Decision | None:
-        first, second = rng.sample(self.orders, 2)
-        if first.system != second.system or first.call.name == second.call.name:
+        orders = rng.sample(self.orders, rng.choice([2, 2, 3]))
+        if len({order.system for order in orders}) > 1:
             return None
-        turns = (_said(rng, templates.TWO_STEPS, first, second), calling([first.call, second.call]))
-        return rng.choice(list(decisions(Case("steps", first.system, turns))))
+        if len(orders) == 3 and rng.random() < 0.3:
+            orders[2] = orders[0]
+        wordings = templates.TWO_STEPS if len(orders) == 2 else templates.THREE_STEPS
+        turns = (_said(rng, wordings, *orders), calling(order.call for order in orders))
+        return rng.choice(list(decisions(Case("steps", orders[0].system, turns))))
 
     def corrected(self, rng: random.Random) -> Decision | None:
         dropped, kept = rng.sample(self.actions, 2)
@@ -140,26 +143,40 @@ def as_sentence(text: str) -> str:
     return text[0].upper() + text[1:] + ("" if text[-1] in '.?!"' else "?" if asks else ".")
 
 
-def unlisted(decision: Decision, rng: random.Random) -> Decision | None:
-    """Takes a required value that the user named out of its enum, so that the answer becomes null."""
+def unlisted(decision: Decision, strangers: list[str], rng: random.Random) -> Decision | None:
+    """Makes a value that the user named one that its enum lacks. The label is still the value as named.
+
+    The product sees that the model wants a value that the grammar forbids, and asks. A label of `null`
+    would need the model to tell what an enum lacks; it learns that badly, and withholds listed values too.
+    """
     call, request = decision.call, decision.turns[-1]
-    if not call or not call.arguments or decision.more or len(decision.turns) > 1:
+    if not call or not call.arguments or not call.complete or decision.more or len(decision.turns) > 1:
         return None
     tool = decision.candidates[0]
     schema = tool["inputSchema"]
     named = [
-        key
-        for key in schema["required"]
+        (key, found)
+        for key, value in call.arguments.items()
         if len(schema["properties"][key].get("enum", [])) > 2
-        and call.arguments[key]
-        and f" {' '.join(words(call.arguments[key]))} " in f" {' '.join(words(request.text))} "
+        and (found := re.search(rf"\b{re.escape(' '.join(words(value)))}\b", request.text, re.IGNORECASE))
+        and found[0]
     ]
     if not named:
         return None
-    key = rng.choice(named)
-    field = schema["properties"][key]
+    key, found = rng.choice(named)
+    field, stranger = schema["properties"][key], rng.choice(strangers)
+    if rng.random() < 0.5 and stranger not in field["enum"]:
+        text = request.text[: found.start()] + stranger + request.text[found.end() :]
+        call = Call(call.name, call.arguments | {key: stranger})
+        return replace(decision, kind="unlisted", turns=(Turn("user", text),), call=call)
     field = field | {"enum": [value for value in field["enum"] if value != call.arguments[key]]}
     tool = tool | {"inputSchema": schema | {"properties": schema["properties"] | {key: field}}}
-    return replace(
-        decision, kind="unlisted", call=Call(call.name, call.arguments | {key: None}), candidates=(tool,)
-    )
+    return replace(decision, kind="unlisted", candidates=(tool,))
+
+
+def listed_words(catalogs: list[Catalog]) -> list[str]:
+    """Every value of an enum that is one plain word."""
+    tools = (tool for catalog in catalogs for tool in catalog.tools.values())
+    fields = (field for tool in tools for field in tool["inputSchema"]["properties"].values())
+    values = {value for field in fields for value in field.get("enum", [])}
+    return sorted(value for value in values if value.isalpha() and value.islower() and len(value) > 3)
