@@ -21,6 +21,13 @@ const MAX_TYPOS: usize = 2;
 /// Where MCP, OpenAI and Ollama, Anthropic, and Gemini keep the schema of the arguments.
 const SCHEMA_KEYS: [&str; 4] = ["inputSchema", "parameters", "input_schema", "parametersJsonSchema"];
 
+/// What MCP's annotations say about a tool's effects. `None` where they say nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Hints {
+    pub read_only: Option<bool>,
+    pub destructive: Option<bool>,
+}
+
 /// A tool in normal form. To change one, use the `with_` methods, which renew its digest.
 #[derive(Debug)]
 pub struct Tool {
@@ -31,6 +38,7 @@ pub struct Tool {
     pub schema: Value,
     /// Requests that this tool serves, in users' words.
     pub examples: Vec<String>,
+    pub hints: Hints,
     /// Covers every field above.
     pub digest: Digest,
     /// What was wrong with the schema as written, and what was done about it.
@@ -67,7 +75,9 @@ impl Tool {
             let schema = field_or_typo(&SCHEMA_KEYS).unwrap_or(&Value::Null);
             let schema = normal::arguments(schema, &mut repairs)?;
             let examples = examples(field("examples"))?;
-            Ok(Self::assemble(name.clone(), server, description, schema, examples, repairs))
+            let hint = |key: &str| field("annotations").and_then(|annotations| annotations[key].as_bool());
+            let hints = Hints { read_only: hint("readOnlyHint"), destructive: hint("destructiveHint") };
+            Ok(Self::assemble(name.clone(), server, description, schema, examples, hints, repairs))
         };
         read().with_context(|| format!("tool `{name}`"))
     }
@@ -78,12 +88,14 @@ impl Tool {
         description: String,
         schema: Value,
         examples: Vec<String>,
+        hints: Hints,
         repairs: Vec<String>,
     ) -> Self {
         let parts = [&name, server.as_deref().unwrap_or_default(), &description, &schema.to_string()];
-        let digest = Digest::of(parts.into_iter().chain(examples.iter().map(String::as_str)));
+        let hinted = (hints != Hints::default()).then(|| format!("{hints:?}"));
+        let digest = Digest::of(parts.into_iter().chain(examples.iter().chain(&hinted).map(String::as_str)));
         let (validator, grammar) = Default::default();
-        Self { name, server, description, schema, examples, digest, repairs, validator, grammar }
+        Self { name, server, description, schema, examples, hints, digest, repairs, validator, grammar }
     }
 
     /// The same tool on `server`.
@@ -98,7 +110,15 @@ impl Tool {
 
     fn copy(&self, server: Option<String>, examples: Vec<String>) -> Self {
         let (name, description) = (self.name.clone(), self.description.clone());
-        Self::assemble(name, server, description, self.schema.clone(), examples, self.repairs.clone())
+        Self::assemble(
+            name,
+            server,
+            description,
+            self.schema.clone(),
+            examples,
+            self.hints,
+            self.repairs.clone(),
+        )
     }
 
     /// Checks arguments against the whole schema, including what the grammar leaves out.

@@ -8,6 +8,7 @@ mod bm25;
 mod cache;
 mod clauses;
 mod document;
+mod effects;
 mod embedder;
 mod fusion;
 mod index;

@@ -5,12 +5,9 @@
 use super::Index;
 use super::fusion::best;
 use super::words::{is_listed, words};
-use crate::catalog::Tool;
 
 /// Auxiliaries that ask how things stand. "Can", "will" and their kin ask for something to be done.
 const OPENERS: &str = "is are was were has does did";
-/// The verbs by which interfaces name an operation that changes nothing.
-const READING: &str = "get read list check query find search fetch retrieve show report return status";
 /// Among this many leaders, a tool that reads goes this far ahead of any other that is this like it.
 const LEADERS: usize = 5;
 const LEAD: f32 = 0.15;
@@ -22,7 +19,7 @@ impl Index {
             return;
         }
         let (readers, others): (Vec<_>, Vec<_>) =
-            best(scores, LEADERS).into_iter().partition(|&tool| only_reads(&self.catalog().tools()[tool]));
+            best(scores, LEADERS).into_iter().partition(|&tool| self.catalog().tools()[tool].only_reads());
         for other in others {
             if let Some(&reader) =
                 readers.iter().find(|&&reader| self.similarity(reader, other) > MIN_SIMILARITY)
@@ -32,12 +29,4 @@ impl Index {
             }
         }
     }
-}
-
-/// Whether its name, or the first word of its description, says so.
-fn only_reads(tool: &Tool) -> bool {
-    let reads = |word: &str| {
-        is_listed(word, READING) || word.strip_suffix('s').is_some_and(|verb| is_listed(verb, READING))
-    };
-    words(&tool.name).chain(words(&tool.description).take(1)).any(reads)
 }
