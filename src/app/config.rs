@@ -39,6 +39,14 @@ pub struct Config {
     #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_EXAMPLES")]
     #[serde(deserialize_with = "one_or_many")]
     pub examples: Vec<PathBuf>,
+    /// A file that gives tools units, bounds, confirmation and replies, read again when it changes; may be repeated
+    #[arg(long, global = true, value_name = "FILE", env = "SHORTLIST_OVERLAY")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub overlay: Vec<PathBuf>,
+    /// Ask before calling any tool that MCP marks as destructive
+    #[arg(long, global = true, env = "SHORTLIST_CONFIRM_DESTRUCTIVE")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    pub confirm_destructive: bool,
     #[command(flatten)]
     pub scopes: Scopes,
     /// Also offer the tools of this toolset
@@ -148,7 +156,7 @@ impl Config {
         }
         let mut config: Self = toml::from_str(&source).with_context(named)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let lists = [&mut config.tools, &mut config.values, &mut config.examples, &mut config.mcp.files];
+        let lists = [&mut config.tools, &mut config.values, &mut config.examples, &mut config.overlay, &mut config.mcp.files];
         let (serve, upstream) = (&mut config.serve, &mut config.upstream);
         let singles =
             [&mut config.sysfs_root, &mut upstream.key_file, &mut serve.api_key_file, &mut serve.log];
@@ -166,6 +174,9 @@ impl Config {
             tools: list_or(self.tools, file.tools),
             values: list_or(self.values, file.values),
             examples: list_or(self.examples, file.examples),
+            // A flag never lifts a guard of the config file.
+            overlay: [file.overlay, self.overlay].concat(),
+            confirm_destructive: self.confirm_destructive || file.confirm_destructive,
             scopes: self.scopes.and(file.scopes),
             toolset: self.toolset.or(file.toolset),
             model: list_or(self.model, file.model),

@@ -1,7 +1,8 @@
 //! Carries out a model's calls and feeds it the results, until it answers.
 //!
 //! What may run is settled by the user's rules and confirmation alone; nothing that a tool returns is
-//! consulted. A call that was made since the user last spoke is never made again.
+//! consulted. A call that an earlier step made since the user last spoke is never made again, and no call
+//! follows an action that failed in the same step.
 
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,11 @@ use crate::chat::{Call, Conversation, Message, Role};
 use crate::machine::measure::{self, Meter, Reading};
 use crate::mcp::Pool;
 use crate::mcp::result::{self, CallError};
-use crate::router::{Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice};
+use crate::router::{Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice, is_failure};
 
 const REPEATED: &str = "Error: this same call was made before, and is not repeated";
 const REFUSED: &str = "Error: the user has not allowed this call, so it was not made";
+const AFTER_FAILURE: &str = "Error: an earlier step failed, so the call was not made";
 const TOO_LATE: &str = "Error: the request ran out of time; the call was not made";
 
 /// One request that may run calls. What it has done can be read even if it fails or is dropped.
@@ -148,8 +150,19 @@ impl<'a> Execution<'a> {
         history: &Conversation,
     ) -> Option<(Outcome, &'static str)> {
         let now = Instant::now();
-        if self.was_made(call, history) {
+        let in_this_step = self.record.steps.last().map_or(0, |step| step.calls.len());
+        let (earlier, just_made) = self.executed.split_at(self.executed.len() - in_this_step);
+        let find = |call: &Call| self.catalog.find(&call.name, call.server.as_deref());
+        let made = earlier.iter().chain(just_made.last()).map(|executed| &executed.call);
+        if history.calls_made().chain(made).any(|old| find(old) == find(call) && old.arguments == call.arguments) {
             return Some((Outcome::Repeated, REPEATED));
+        }
+        let has_failed = |step: &Executed| {
+            let acts = find(&step.call).is_none_or(|tool| !self.catalog.tools()[tool].only_reads());
+            acts && step.outcome != Outcome::Repeated && is_failure(&step.result)
+        };
+        if just_made.iter().any(has_failed) && !tool.stops() {
+            return Some((Outcome::NotSent, AFTER_FAILURE));
         }
         if now >= self.deadline {
             return Some((Outcome::NotSent, TOO_LATE));
@@ -173,12 +186,6 @@ impl<'a> Execution<'a> {
             Err(error @ CallError::Unknown(_)) => (Outcome::Unknown, error.to_string()),
         };
         (outcome, format!("Error: {}", cause.trim_start_matches("Error: ")))
-    }
-
-    fn was_made(&self, call: &Call, history: &Conversation) -> bool {
-        let find = |call: &Call| self.catalog.find(&call.name, call.server.as_deref());
-        let mut made = history.calls_made().chain(self.executed.iter().map(|executed| &executed.call));
-        made.any(|earlier| find(earlier) == find(call) && earlier.arguments == call.arguments)
     }
 
     /// Adds the calls from position `first`, and their results, to the conversation.

@@ -25,7 +25,7 @@ use crate::machine::measure::{self, Meter};
 use crate::machine::scheduling;
 use crate::mcp::Pool;
 use crate::models::{self, Llm};
-use crate::policy::{Examples, Policy, Thresholds, ValueLists};
+use crate::policy::{Examples, OverlayFiles, Policy, Thresholds, ValueLists};
 use crate::retrieval::{Embedder, Fusion};
 use crate::router::{Indexer, Options, Planner, Router, Strategy};
 
@@ -76,6 +76,7 @@ impl Config {
             scopes: self.scopes.clone(),
             toolset: self.toolset.clone(),
             examples: Examples::load(&self.examples)?,
+            overlay: OverlayFiles::load(&self.overlay, self.confirm_destructive)?,
             values: ValueLists::load(&self.values)?.into(),
             thresholds: Thresholds::default().with(&self.min_confidence),
             phrases: self.serve.phrases.clone(),

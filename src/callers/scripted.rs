@@ -17,7 +17,7 @@ use crate::chat::Conversation;
 use crate::llm::ToolDefinition;
 use crate::router::{
     Caller, Control, Menu, Offer, Prefix, Profile, Proposal, ProposedCall, RouteError, Task, TokenCounter,
-    TunedFor,
+    TunedFor, ValueProbabilities,
 };
 
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
@@ -109,6 +109,7 @@ impl Caller for Scripted {
                 name,
                 arguments,
                 confidence: rule.confidence,
+                odds: ValueProbabilities::Certain,
                 ..ProposedCall::default()
             });
         }

@@ -40,7 +40,7 @@ pub(super) fn kind(keyword: &str) -> Kind {
 }
 
 /// The JSON pointer of `key` inside `path`.
-pub(super) fn child(path: &str, key: &str) -> String {
+pub fn child(path: &str, key: &str) -> String {
     format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"))
 }
 

@@ -3,6 +3,7 @@
 //! Loading only parses and normalises. A tool's validator and grammar are built on first use, so one
 //! awkward schema costs nothing to the rest.
 
+mod declared;
 mod grammar;
 mod keywords;
 mod limits;
@@ -20,7 +21,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+pub use self::declared::{Declared, ParameterPath};
 pub use self::grammar::grammar_schema;
+pub use self::keywords::child as pointer_to;
 use self::limits::MAX_TOOLS;
 pub use self::tool::Tool;
 pub use self::types::type_names;

@@ -1,11 +1,12 @@
 //! One tool, read from any of the shapes that APIs give it.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
+use super::declared::Declared;
 use super::grammar::{self, GrammarSchema};
 use super::limits::Unusable;
 use super::normal;
@@ -41,6 +42,8 @@ pub struct Tool {
     pub hints: Hints,
     /// Covers every field above.
     pub digest: Digest,
+    /// Present if the owner's overlay applies to it, with the tool as its author defined it.
+    declared: Option<Arc<(Declared, Arc<Tool>)>>,
     /// What was wrong with the schema as written, and what was done about it.
     pub repairs: Vec<String>,
     // Boxed, because most tools of a large catalog are never called.
@@ -95,7 +98,7 @@ impl Tool {
         let hinted = (hints != Hints::default()).then(|| format!("{hints:?}"));
         let digest = Digest::of(parts.into_iter().chain(examples.iter().chain(&hinted).map(String::as_str)));
         let (validator, grammar) = Default::default();
-        Self { name, server, description, schema, examples, hints, digest, repairs, validator, grammar }
+        Self { name, server, description, schema, examples, hints, digest, declared: None, repairs, validator, grammar }
     }
 
     /// The same tool on `server`.
@@ -110,20 +113,45 @@ impl Tool {
 
     fn copy(&self, server: Option<String>, examples: Vec<String>) -> Self {
         let (name, description) = (self.name.clone(), self.description.clone());
-        Self::assemble(
-            name,
-            server,
-            description,
-            self.schema.clone(),
-            examples,
-            self.hints,
-            self.repairs.clone(),
-        )
+        let (schema, repairs) = (self.schema.clone(), self.repairs.clone());
+        let tool = Self::assemble(name, server, description, schema, examples, self.hints, repairs);
+        Self { declared: self.declared.clone(), ..tool }
+    }
+
+    /// The same tool as its owner has described and narrowed it.
+    pub fn with_declared(self: &Arc<Self>, description: String, schema: Value, declared: Declared) -> Self {
+        let (name, server, examples) = (self.name.clone(), self.server.clone(), self.examples.clone());
+        let tool = Self::assemble(name, server, description, schema, examples, self.hints, self.repairs.clone());
+        Self { declared: Some(Arc::new((declared, self.clone()))), ..tool }
+    }
+
+    pub fn declared(&self) -> Option<&Declared> {
+        self.declared.as_deref().map(|(declared, _)| declared)
+    }
+
+    pub fn needs_confirmation(&self) -> bool {
+        self.declared().is_some_and(|declared| declared.confirm)
+    }
+
+    /// `arguments` with the owner's fixed values and defaults.
+    pub fn completed(&self, mut arguments: Value) -> Value {
+        self.declared().into_iter().for_each(|declared| declared.complete(&mut arguments));
+        arguments
+    }
+
+    /// `arguments` as a model sees them, without the fixed ones.
+    pub fn visible(&self, mut arguments: Value) -> Value {
+        self.declared().into_iter().for_each(|declared| declared.hide(&mut arguments));
+        arguments
     }
 
     /// Checks arguments against the whole schema, including what the grammar leaves out.
     pub fn validate(&self, arguments: &Value) -> Result<(), String> {
-        self.validator.get_or_init(|| Box::new(Validator::of_normal(&self.schema))).validate(arguments)
+        let validator = self.validator.get_or_init(|| Box::new(Validator::of_normal(&self.schema)));
+        let Some((_, original)) = self.declared.as_deref() else { return validator.validate(arguments) };
+        let whole = self.completed(arguments.clone());
+        validator.validate(&self.visible(whole.clone()))?;
+        original.validate(&whole)
     }
 
     /// The schema to decode under. The first call compiles it, to prove that it can be.

@@ -1,22 +1,26 @@
 //! What a user has said about the tools, apart from their definitions: who may see them, which requests
-//! they serve, and which names their parameters take.
+//! they serve, which names their parameters take, and which calls need confirming.
 //!
 //! Files are followed: a change holds from the next request on. `docs/tuning.md` has the formats.
 
 pub mod corrections;
 mod examples;
+mod overlay;
 mod pattern;
 mod phrases;
 mod scope;
 mod thresholds;
+mod units;
 mod values;
 mod watched;
 
 pub use self::examples::{ExampleIndex, ExampleSet, Examples, side_file};
+pub use self::overlay::{Overlay, OverlayFiles, Wording, template};
 pub use self::pattern::Pattern;
 pub use self::phrases::Phrase;
 pub use self::scope::Scopes;
 pub use self::thresholds::{Threshold, Thresholds};
+pub use self::units::{Dimension, MAX_UNIT_WORDS, Unit, spelled_out};
 pub use self::values::{Grounding, ValueLists, Values};
 
 use crate::catalog::Catalog;
@@ -27,6 +31,7 @@ pub struct Policy {
     /// The toolset of a request that selects none.
     pub toolset: Option<String>,
     pub examples: Examples,
+    pub overlay: OverlayFiles,
     pub values: std::sync::Arc<ValueLists>,
     pub thresholds: Thresholds,
     pub phrases: Vec<Phrase>,
@@ -37,6 +42,7 @@ impl Policy {
     pub fn warnings(&self, catalog: &Catalog) -> Vec<String> {
         let mut warnings = self.scopes.warnings(catalog);
         warnings.extend(self.examples.current().warnings(catalog));
+        warnings.extend(self.overlay.current().warnings(catalog));
         warnings.extend(self.values.warnings(catalog));
         warnings.extend(self.thresholds.warnings(catalog));
         for phrase in self.phrases.iter().filter(|phrase| matches!(phrase.call_in(catalog), Ok(None))) {

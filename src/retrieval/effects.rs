@@ -5,6 +5,14 @@ use crate::catalog::Tool;
 
 /// The verbs by which interfaces name an operation that changes nothing.
 const READING: &str = "get read list check query find search fetch retrieve show report return status";
+/// Those for one that brings a machine to rest, and for one that undoes that.
+const STOPPING: &str = "stop estop halt abort";
+const RESUMING: &str = "release reset clear cancel resume disengage";
+/// Those for one that is hard to take back.
+const DANGEROUS: &str = "unlock disarm release delete remove erase wipe drop format overwrite kill shutdown \
+    poweroff reboot install flash pay transfer purchase ignite fire cut";
+/// The whole names that agent libraries give to the tool through which a model hands in its answer.
+const ANSWERING: &str = "answer respond response finish done output result";
 
 impl Tool {
     /// Whether the tool changes nothing: by its hint, or else by its name or its description's first word.
@@ -14,5 +22,36 @@ impl Tool {
         };
         let named = || words(&self.name).chain(words(&self.description).take(1)).any(reads);
         self.hints.read_only.unwrap_or_else(named)
+    }
+
+    pub fn stops(&self) -> bool {
+        let ends = [words(&self.name).next(), words(&self.name).last()];
+        ends.into_iter().flatten().any(|word| is_listed(word, STOPPING)) && !self.is_named(RESUMING)
+    }
+
+    pub fn stops_in_an_emergency(&self) -> bool {
+        self.stops() && self.is_named("emergency estop e")
+    }
+
+    pub fn is_marked_destructive(&self) -> bool {
+        self.hints.destructive == Some(true) && self.hints.read_only != Some(true)
+    }
+
+    pub fn looks_dangerous(&self) -> bool {
+        let is_said = words(&self.description).take(1).any(|verb| is_listed(verb, DANGEROUS));
+        self.is_marked_destructive() || !self.only_reads() && (is_said || self.is_named(DANGEROUS))
+    }
+
+    /// Whether a call of it is the model's answer to the user, and no action.
+    pub fn takes_the_answer(&self) -> bool {
+        let is_final_answer = |text: &str| {
+            let mut pairs = words(text).zip(words(text).skip(1));
+            pairs.any(|(first, next)| is_listed(first, "final") && is_listed(next, ANSWERING))
+        };
+        is_listed(&self.name, ANSWERING) || is_final_answer(&self.name) || is_final_answer(&self.description)
+    }
+
+    fn is_named(&self, list: &str) -> bool {
+        words(&self.name).any(|word| is_listed(word, list))
     }
 }

@@ -25,7 +25,7 @@ pub use self::embedder::Embedder;
 pub use self::fusion::Fusion;
 pub use self::index::Index;
 pub use self::rank::{Candidate, RankOptions};
-pub use self::words::{is_function_word, is_unspaced, spoken, terms, words};
+pub use self::words::{is_function_word, is_listed, is_unspaced, spoken, terms, words};
 
 #[cfg(test)]
 mod measurements;

@@ -10,7 +10,7 @@ use super::words::{is_function_word, is_listed, terms, words};
 use crate::catalog::Catalog;
 
 /// Each piece costs a scan of the catalog. The last one takes whatever is left.
-const MAX_PIECES: usize = 10;
+const MAX_PIECES: usize = 16;
 
 const CONJUNCTIONS: &str = "and then also plus";
 /// Words that only lead into a request.

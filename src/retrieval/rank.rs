@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Index;
 use super::clauses::requests;
 use super::fusion::{Fusion, Scores, best, blend, winner};
-use super::pieces::{pieces, standalone};
+use super::pieces::{Opening, Piece, pieces, standalone};
 use super::query::Query;
 use crate::chat::Message;
 
@@ -23,6 +23,10 @@ const SPENT_REPLY_WEIGHT: f32 = 1.5;
 /// Tools called lately stay among the candidates, right behind this many.
 const PLACES_BEFORE_CALLED: usize = 3;
 const MAX_CALLED_KEPT: usize = 3;
+/// A piece brings this many tools at most, which score at least this, and this close to its best.
+const TOOLS_PER_STEP: usize = 3;
+const MIN_STEP_SCORE: f32 = 0.28;
+const MAX_STEP_GAP: f32 = 0.1;
 /// Enough to settle an order, too little to look like a lead.
 const NUDGE: f32 = 1e-3;
 
@@ -67,6 +71,9 @@ pub struct Ranking {
     pub candidates: Vec<Candidate>,
     /// In the order spoken. Empty unless the last user message holds several requests.
     pub clauses: Vec<Clause>,
+    /// The best tools of each piece of that message that might be a step, in the order spoken. Unlike the
+    /// clauses, pieces may be for the same tool or its twin.
+    pub steps: Vec<Vec<usize>>,
 }
 
 impl Index {
@@ -100,6 +107,7 @@ impl Index {
         let requests = requests(&pieces, &usual);
         let request_scores: Vec<_> = requests.iter().map(|request| &usual[request.piece][..]).collect();
         let served = served(&query.called_since, &request_scores);
+        let steps = steps(&pieces, by_piece, options.fusion);
         let mut clauses = Vec::new();
         let mut clause_winners = Vec::new();
         for (request, is_served) in requests.into_iter().zip(served) {
@@ -118,7 +126,7 @@ impl Index {
         }
         adjust(&query.request, &mut scores);
         ranker.promote(&mut scores, &clause_winners);
-        Ok(Ranking { candidates: ranker.candidates(&scores, whole), clauses })
+        Ok(Ranking { candidates: ranker.candidates(&scores, whole), clauses, steps })
     }
 }
 
@@ -176,6 +184,17 @@ impl Ranker<'_> {
             |tool| Candidate { tool, score: scores[tool], dense: dense[tool], lexical: lexical[tool] };
         best(scores, self.options.k).into_iter().map(candidate).collect()
     }
+}
+
+fn steps(pieces: &[Piece], scores: &[Scores], fusion: Fusion) -> Vec<Vec<usize>> {
+    let leaders = |scores: &Scores| {
+        let scores = scores.fused(fusion);
+        let (_, top) = winner(&scores);
+        let is_close = |&tool: &usize| scores[tool] >= MIN_STEP_SCORE.max(top - MAX_STEP_GAP);
+        best(&scores, TOOLS_PER_STEP).into_iter().filter(is_close).collect::<Vec<_>>()
+    };
+    let requests = pieces.iter().zip(scores).filter(|(piece, _)| piece.opening != Opening::Detail);
+    requests.map(|(_, scores)| leaders(scores)).filter(|tools| !tools.is_empty()).collect()
 }
 
 /// Raises each of `tools` until at most `behind` of the others are ahead of it.

@@ -13,7 +13,7 @@ const FUNCTION_WORDS: &str = "a an the and or but if of to in at by for with fro
     his her can could would should will shall may might please what which who how there some any s t m d ll re ve";
 
 /// Whether `word` is in a list separated by spaces, in any case.
-pub(super) fn is_listed(word: &str, list: &str) -> bool {
+pub fn is_listed(word: &str, list: &str) -> bool {
     list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
 }
 

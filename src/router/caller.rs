@@ -6,12 +6,13 @@ use serde_json::Value;
 
 use super::error::RouteError;
 use super::menu::{Menu, Offer};
-use super::record::{Finish, Record};
+use super::record::{Finish, Prefix, Record};
 use super::request::{Control, Options};
 use super::task::Task;
 use crate::base::cancel::Cancel;
-use crate::chat::Conversation;
-use crate::llm::{Lane, Prefixes};
+use crate::catalog::Catalog;
+use crate::chat::{Call, Conversation};
+use crate::llm::{Lane, Prefixes, ValueOdds};
 
 /// A model, local or not. It proposes calls and writes text, and `admit` decides what becomes of them.
 pub trait Caller {
@@ -66,6 +67,16 @@ impl Profile {
             || self.tuned_for == TunedFor::Openings && conversation.is_opening()
     }
 
+    /// A reply that cannot be used is the fault of the server that gave it, if there is one.
+    pub(super) fn blame(&self, error: RouteError) -> RouteError {
+        match error {
+            RouteError::InvalidReply(cause) if self.is_remote => {
+                RouteError::bad_gateway(format!("gave a reply that cannot be used: {cause}"))
+            }
+            other => other,
+        }
+    }
+
     /// Refuses thresholds that no call of this caller could be held to.
     pub fn check(&self, options: &Options) -> Result<(), RouteError> {
         if self.has_confidence || !options.min_confidence.is_set() {
@@ -95,17 +106,25 @@ pub enum ValueProbabilities {
     /// The call was not decoded here.
     #[default]
     Unknown,
-    /// The probability of the value. A stock model makes up what it was not told, but is less sure of that.
-    Chosen(HashMap<String, f32>),
-    /// The probability of what the grammar forbade in its place. A tuned model writes `null` for what it was
-    /// not told, so only a value that the grammar bent is in doubt.
-    Forbidden(HashMap<String, f32>),
+    /// The owner or the user gave the call as it is, so only its schema is checked.
+    Given,
+    /// A script gave it, and is sure of every value.
+    Certain,
+    /// The probability of each value. A stock model makes up what it was not told, but is less sure of that.
+    Stock(HashMap<String, f32>),
+    /// A tuned model writes `null` for what it was not told, and a value as it was named, even if the grammar
+    /// forbids that.
+    Tuned(HashMap<String, ValueOdds>),
 }
 
 /// A caller's reply, and what it cost.
 #[derive(Default)]
 pub struct Proposal {
     pub calls: Vec<ProposedCall>,
+    /// The request has a further step, which no tool suited.
+    pub is_incomplete: bool,
+    /// The calls were read back, and the user has said yes.
+    pub is_confirmed: bool,
     /// `None` if the caller wrote nothing, as when it finds that no tool suits.
     pub text: Option<String>,
     /// The caller fills in what only it knows: the tools that it was shown, its tokens and its times.
@@ -115,6 +134,21 @@ pub struct Proposal {
 }
 
 impl Proposal {
+    /// Calls that took no model, by their tools' labels.
+    pub(super) fn given(calls: impl IntoIterator<Item = (String, Value)>) -> Self {
+        let call = |(name, arguments)| ProposedCall { name, arguments, odds: ValueProbabilities::Given, ..ProposedCall::default() };
+        let record = Record { prefix: Prefix::Warm, ..Record::default() };
+        Self { calls: calls.into_iter().map(call).collect(), record, ..Self::default() }
+    }
+
+    pub(super) fn confirmed(calls: Vec<Call>, catalog: &Catalog) -> Self {
+        let label = |call: &Call| {
+            let tool = catalog.find(&call.name, call.server.as_deref());
+            tool.map_or_else(|| format!("{}/{}", call.server.as_deref().unwrap_or_default(), call.name), |tool| catalog.label(tool).into())
+        };
+        Self { is_confirmed: true, ..Self::given(calls.into_iter().map(|call| (label(&call), call.arguments))) }
+    }
+
     /// Records that the model answered from `menu`, in a prompt of `prompt_tokens`.
     pub fn note_menu(&mut self, menu: &Menu, prompt_tokens: usize) {
         if self.record.menu.is_empty() {

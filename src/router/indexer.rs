@@ -36,13 +36,15 @@ impl Indexer {
 
     /// The tools that a request with this toolset may call, for a path that needs no index.
     pub fn in_scope(&self, tools: &Arc<Catalog>, toolset: Option<&str>) -> Result<Arc<Catalog>> {
+        let tools = &self.policy.overlay.current().apply(tools, &self.policy.scopes)?;
         self.policy.scopes.apply(tools, toolset.or(self.policy.toolset.as_deref()))
     }
 
     /// Indexes `tools` with their examples, for the default toolset.
     pub fn toolbox(&self, tools: Arc<Catalog>, persist: Persist, cancel: &Cancel) -> Result<Toolbox> {
         if persist == Persist::Disk && !tools.is_empty() {
-            self.policy.phrases.iter().try_for_each(|phrase| phrase.call_in(&tools).map(drop))?;
+            let declared = self.policy.overlay.current().apply(&tools, &self.policy.scopes)?;
+            self.policy.phrases.iter().try_for_each(|phrase| phrase.call_in(&declared).map(drop))?;
             let is_new = |warning: &String| lock(&self.warned).insert(warning.clone());
             self.policy
                 .warnings(&tools)
@@ -51,7 +53,8 @@ impl Indexer {
                 .for_each(|warning| tracing::warn!("{warning}"));
         }
         let (toolset, examples) = (self.policy.toolset.clone(), self.policy.examples.current());
-        self.build(Origin { tools, toolset, examples, persist }, cancel)
+        let overlay = self.policy.overlay.current();
+        self.build(Origin { tools, toolset, examples, overlay, persist }, cancel)
     }
 
     /// A toolbox of some of the tools of `whole`.
@@ -60,7 +63,7 @@ impl Indexer {
     }
 
     /// The toolbox for one request: `toolbox` itself, unless the request selects another toolset or the
-    /// examples have changed. Whatever outlives a request calls this before each one.
+    /// side files have changed. Whatever outlives a request calls this before each one.
     pub fn current(
         &self,
         toolbox: &Arc<Toolbox>,
@@ -69,15 +72,16 @@ impl Indexer {
     ) -> Result<Arc<Toolbox>, RouteError> {
         self.policy.scopes.check(toolset).map_err(|error| RouteError::BadRequest(error.to_string()))?;
         let toolset = toolset.map(String::from).or(self.policy.toolset.clone());
-        let examples = self.policy.examples.current();
+        let (examples, overlay) = (self.policy.examples.current(), self.policy.overlay.current());
         let mut variants = lock(&toolbox.variants);
         let serves = |built: &&Arc<Toolbox>| {
-            built.origin.toolset == toolset && built.origin.examples.is_same(&examples)
+            let origin = &built.origin;
+            origin.toolset == toolset && origin.examples.is_same(&examples) && origin.overlay.is_same(&overlay)
         };
         if let Some(found) = [toolbox].into_iter().chain(variants.get(&toolset)).find(serves) {
             return Ok(found.clone());
         }
-        let origin = Origin { toolset: toolset.clone(), examples, ..toolbox.origin.clone() };
+        let origin = Origin { toolset: toolset.clone(), examples, overlay, ..toolbox.origin.clone() };
         let variant = Arc::new(self.build(origin, cancel)?);
         // The cache of requests' own lists expects each to take about one index, so those keep one variant.
         variants.retain(|_, _| toolbox.is_persistent());
@@ -86,9 +90,10 @@ impl Indexer {
     }
 
     fn build(&self, origin: Origin, cancel: &Cancel) -> Result<Toolbox> {
-        let tools = origin.examples.apply(&origin.tools);
-        let is_unchanged = tools.iter().map(Arc::as_ptr).eq(origin.tools.tools().iter().map(Arc::as_ptr));
-        let catalog = if is_unchanged { origin.tools.clone() } else { Arc::new(Catalog::new(tools)?) };
+        let declared = origin.overlay.apply(&origin.tools, &self.policy.scopes)?;
+        let tools = origin.examples.apply(&declared);
+        let is_unchanged = tools.iter().map(Arc::as_ptr).eq(declared.tools().iter().map(Arc::as_ptr));
+        let catalog = if is_unchanged { declared } else { Arc::new(Catalog::new(tools)?) };
         let cancelled = || cancel.is_cancelled();
         let index = Index::build(catalog, self.embedder.clone(), &self.cache, origin.persist, &cancelled)?;
         Toolbox::new(index, origin, &self.policy)

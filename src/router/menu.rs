@@ -45,6 +45,9 @@ pub enum Offer {
 }
 
 impl Offer {
+    /// For calls that no caller proposed. Any tool in scope may be among them.
+    pub const GIVEN: Self = Self::OneAtATime { limit: 0 };
+
     pub fn menu(&self) -> Option<&Menu> {
         match self {
             Self::Named(menu) | Self::List(menu) | Self::Full(menu) => Some(menu),

@@ -1,4 +1,4 @@
-//! The one road from a request to its answer: rank, scope, menu, propose, admit, record.
+//! The one road from a request to its answer: rank, scope, menu, propose, admit, reply, record.
 //!
 //! Each stage takes the value of the one before it and returns its own. Every front end comes through
 //! [`Router::answer`], so a benchmark measures what the daemon serves.
@@ -6,15 +6,18 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::admit::{Admitted, Rules, admit};
+use super::admit::{Rules, admit};
 use super::caller::{Caller, Profile, Proposal, TunedFor};
+use super::claims::ClaimFilter;
 use super::error::RouteError;
 use super::menu::Offer;
 use super::offer;
-use super::phrase::phrase_answer;
+use super::phrase::{self, phrase_answer};
+use super::reply::Replier;
+use super::results::{self, Failure};
+use super::structured;
 use super::planner::{Planner, most_tools};
 use super::rank::{Ranked, Ranking, rank};
-use super::record::Finish;
 use super::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
 use super::scope::{Denied, allowed_part};
 use super::task::Task;
@@ -28,8 +31,6 @@ use crate::retrieval::{Candidate, RankOptions};
 
 /// A caller that takes tools one at a time never looks further down the ranking than this.
 const MIN_RANKED: usize = 8;
-/// For the reply when no tool suits. If it is told that it has no tool, a small model refuses even small talk.
-const BE_BRIEF: &str = "Answer in one short sentence.";
 
 /// A prefix that can be cached before any request needs it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -66,7 +67,7 @@ impl Router {
         // This is counted once for each catalog, so it is no cost of this request.
         self.planner.catalog_tokens(toolbox)?;
         let (started, cpu, span) = (Instant::now(), cpu_time(), self.meter.begin());
-        let mut answer = self.route(toolbox, request, &mut control)?;
+        let mut answer = self.route_to_an_answer(toolbox, request, &mut control)?;
         let reading = span.end();
         answer.record.latency_ms.total = millis(started.elapsed());
         answer.record.cpu_ms = millis(cpu_time().saturating_sub(cpu));
@@ -74,65 +75,114 @@ impl Router {
         Ok(Answer { reading: Some(reading), ..answer })
     }
 
+    /// Routes a request that may want its answer as a call.
+    fn route_to_an_answer(&mut self, toolbox: &Toolbox, request: &Request, control: &mut Control) -> Result<Answer, RouteError> {
+        let (catalog, Request { conversation, options }) = (toolbox.catalog(), request);
+        if let Some(tool) = structured::answer_tool(catalog, options) {
+            let options = structured::options_for(tool, catalog, options);
+            let (request, mut muted) = (Request { conversation: conversation.clone(), options }, Control::new(&control.cancel));
+            return Ok(structured::as_call(self.route(toolbox, &request, Some(tool), &mut muted)?, tool, catalog));
+        }
+        // After a result, a small model that must call something undoes its own work. It may end in text instead.
+        if options.tool_choice == ToolChoice::Required && conversation.calls_made().next().is_some() && !self.profile().is_remote {
+            let options = Options { tool_choice: ToolChoice::Auto, ..options.clone() };
+            return self.route(toolbox, &Request { conversation: conversation.clone(), options }, None, control);
+        }
+        self.route(toolbox, request, None, control)
+    }
+
     fn route(
         &mut self,
         toolbox: &Toolbox,
-        Request { conversation, options }: &Request,
+        request: &Request,
+        answer_tool: Option<usize>,
         control: &mut Control,
     ) -> Result<Answer, RouteError> {
-        let (catalog, planner) = (toolbox.catalog(), self.planner.clone());
-        let named = offer::named_tool(toolbox, conversation, options)?;
-        let is_open = named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
+        let Request { conversation: original, options } = request;
+        let (catalog, planner, wording) = (toolbox.catalog(), self.planner.clone(), &toolbox.overlay().wording);
+        let is_remote = self.profile().is_remote;
+
+        // Some replies need no model: a yes or no to a read-back, a phrase, and some accounts of results.
+        let (waiting, said) = (options.pending.take(original, Instant::now()), original.new_request().unwrap_or_default());
+        let is_dropped = waiting.is_some() && wording.is_no(said);
+        let released = waiting.filter(|_| wording.is_yes(said) && options.tool_choice != ToolChoice::None);
+        let given = released.map(|calls| Proposal::confirmed(calls, catalog)).or_else(|| phrase::proposal(catalog, request));
+        // A large model tells a failure well, and may find a way around it.
+        let report = results::report(original, catalog, wording).filter(|report| report.is_templated || !is_remote);
+        let report = report.filter(|_| !options.demands_a_call());
+        let is_halted = report.as_ref().is_some_and(|report| report.failure == Some(Failure::OfAction));
+        let is_settled = given.is_some() || is_dropped || is_halted;
 
         // Rank, and scope.
+        let named = offer::named_tool(toolbox, original, options)?;
+        let is_open = !is_settled && named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
         let started = Instant::now();
-        let ranking = if is_open { self.rank(toolbox, conversation, options)? } else { Ranking::default() };
+        let mut ranking = if is_open { self.rank(toolbox, original, options)? } else { Ranking::default() };
+        answer_tool.into_iter().for_each(|tool| ranking.remove(tool));
         let retrieval = started.elapsed();
-        let conversation = with_labels(conversation, catalog);
+        let conversation = as_a_model_sees(original, catalog);
         let (conversation, ranking, denied) = match options.is_baseline() {
             true => (conversation, ranking, Denied::Nothing),
             false => allowed_part(conversation, ranking),
         };
         let task =
             Task { toolbox, planner: &planner, conversation: &conversation, options, ranking: &ranking };
+        let has_steps_left = !options.parallel_calls && ranking.steps.len() > original.calls_made().count()
+            || ranking.parts.iter().any(|part| !part.is_served);
+        let is_settled = is_settled || denied == Denied::All || !has_steps_left && report.as_ref().is_some_and(|report| report.is_templated);
 
         // Menu.
         let (offer, strategy) = match named {
+            _ if is_settled => (given.is_some().then_some(Offer::GIVEN), Strategy::Routed),
             Some(tool) => (Some(Offer::Named(task.alone(tool)?)), Strategy::Routed),
-            None if denied == Denied::All => (None, Strategy::Routed),
             None if is_open => offer::choose(&task, self.profile()).map(|(offer, ran)| (Some(offer), ran))?,
             None => (None, Strategy::Menu),
         };
 
+        // What the model says of a new request passes the filter for claims.
+        let (values, is_verb) = (toolbox.values(&conversation), |stem: &str| toolbox.index().is_verb(stem));
+        let may_claim = is_open && !is_remote && options.format.is_none() && original.new_request().is_some();
+        let (mut filter, cancel) = (ClaimFilter::new(&is_verb), control.cancel.clone());
+        let mut send = |text: &str| match may_claim {
+            true => filter.push(text).iter().for_each(|piece| control.send(piece)),
+            false => control.send(text),
+        };
+        let mut filtered = Control { cancel: cancel.clone(), on_text: Some(&mut send) };
+
         // Propose.
         let mut proposal = match &offer {
-            Some(offer) => self.caller.propose(&task, offer, control)?,
-            None if denied == Denied::All => Proposal::default(),
-            None => self.caller.write(&task, control)?,
+            _ if is_settled => given.unwrap_or_else(|| Proposal::given([])),
+            // Our own account of the results takes the place of the model's.
+            Some(offer) if report.is_some() => {
+                Proposal { text: None, ..self.caller.propose(&task, offer, &mut Control::new(&cancel))? }
+            }
+            Some(offer) => self.caller.propose(&task, offer, &mut filtered)?,
+            None if report.is_some() => Proposal::given([]),
+            None => self.caller.write(&task, &mut filtered)?,
         };
 
-        // Admit. If that leaves no reply, the model writes one, and it is checked in the same way.
-        let (values, is_verb) = (toolbox.values(&conversation), |stem: &str| toolbox.index().is_verb(stem));
-        let (conversation, offer) = (&conversation, offer.as_ref());
+        // Admit.
+        let (conversation, offer, always) = (&conversation, offer.as_ref(), toolbox.always());
         let rules =
-            Rules { catalog, conversation, options, offer, denied, values: &values, is_verb: &is_verb };
-        let mut admitted = admit(&proposal, &rules).map_err(|error| self.blame(error))?;
-        if let Some(conversation) = prompt_for_text(&proposal, &admitted, &task) {
-            let written = self.caller.write(&Task { conversation: &conversation, ..task }, control)?;
-            let rules = Rules { offer: None, denied: Denied::Nothing, ..rules };
-            admit(&written, &rules).map_err(|error| self.blame(error))?;
-            proposal.text = written.text;
-            proposal.record.add(written.record);
+            Rules { catalog, always, conversation, options, offer, denied, values: &values, is_verb: &is_verb, wording };
+        let mut admitted = admit(&proposal, &rules).map_err(|error| self.profile().blame(error))?;
+        if is_dropped && admitted.calls.is_empty() {
+            admitted.say(&wording.dropped);
         }
-        let mut text = proposal.text.unwrap_or_default();
-        for sentence in std::mem::take(&mut admitted.sentences) {
-            if options.format.is_some() {
-                admitted.warnings.push(sentence);
-            } else {
-                let sentence = if text.is_empty() { sentence } else { format!(" {sentence}") };
-                control.send(&sentence);
-                text += &sentence;
-            }
+        if let Some(question) = admitted.sentences.last().filter(|_| !admitted.pending.is_empty()) {
+            options.pending.keep(original, question, admitted.pending.clone(), Instant::now());
+        }
+
+        // Reply.
+        let replier = Replier { caller: &mut *self.caller, task: &task, rules, report: report.as_ref() };
+        let own = replier.reply(&mut proposal, &mut admitted, &mut filtered)?;
+        filter.flush().iter().for_each(|piece| control.send(piece));
+        let mut text = proposal.text.filter(|_| !filter.has_caught_a_claim()).unwrap_or_default();
+        let is_silenced = filter.has_caught_a_claim() && admitted.calls.is_empty();
+        if let Some(own) = own.or(is_silenced.then(|| wording.nothing_done.clone())) {
+            let own = if text.is_empty() { own } else { format!(" {own}") };
+            control.send(&own);
+            text += &own;
         }
 
         // Record.
@@ -154,7 +204,7 @@ impl Router {
             let candidates =
                 tools.iter().map(|&tool| Candidate { tool, score: 1.0, dense: 1.0, lexical: 1.0 });
             let whole = Ranked { candidates: candidates.collect(), best_denied: None };
-            return Ok(Ranking { whole, parts: Vec::new() });
+            return Ok(Ranking { whole, ..Ranking::default() });
         }
         // `--top-k` limits what is offered, and never the ranking: a tool's rivals count against its confidence.
         let k = match options.strategy {
@@ -164,16 +214,6 @@ impl Router {
             _ => most_tools(options.budget.unwrap_or(self.planner.default_budget())).max(MIN_RANKED),
         };
         rank(toolbox, conversation, RankOptions { k: k.min(toolbox.catalog().len()), fusion: options.fusion })
-    }
-
-    /// A reply that cannot be used is the fault of the server that gave it, if there is one.
-    fn blame(&self, error: RouteError) -> RouteError {
-        match error {
-            RouteError::InvalidReply(cause) if self.profile().is_remote => {
-                RouteError::bad_gateway(format!("gave a reply that cannot be used: {cause}"))
-            }
-            other => other,
-        }
     }
 
     /// The prefixes of single tools that requests will use, the most useful first.
@@ -242,31 +282,13 @@ impl Router {
     }
 }
 
-/// The conversation to answer in text, if the request has neither a call nor a usable reply yet.
-fn prompt_for_text(proposal: &Proposal, admitted: &Admitted, task: &Task) -> Option<Conversation> {
-    let conversation = task.conversation;
-    if !admitted.calls.is_empty() || proposal.record.finish == Finish::Length {
-        None
-    } else if !admitted.sentences.is_empty() {
-        // Our own question or refusal is in English. A client that wants a format gets it in that format.
-        let reason = admitted.sentences.join(" ");
-        let instruction = format!("The request was not carried out. Tell the user: {reason}");
-        task.options.format.is_some().then(|| conversation.with_instruction(&instruction))
-    } else if proposal.text.is_some() {
-        None
-    } else if conversation.calls_made().next().is_some() {
-        Some(conversation.clone())
-    } else {
-        Some(conversation.with_instruction(BE_BRIEF))
-    }
-}
-
-/// The conversation with its past calls under the names that a model sees.
-fn with_labels(conversation: &Conversation, catalog: &Catalog) -> Conversation {
+/// The conversation with its past calls under the names that a model sees, and without fixed values.
+fn as_a_model_sees(conversation: &Conversation, catalog: &Catalog) -> Conversation {
     let relabel = |mut message: Message| {
         for call in &mut message.calls {
             if let Some(tool) = catalog.find(&call.name, call.server.as_deref()) {
                 (call.name, call.server) = (catalog.label(tool).into(), None);
+                call.arguments = catalog.tools()[tool].visible(call.arguments.take());
             }
         }
         message

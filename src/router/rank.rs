@@ -14,6 +14,8 @@ pub struct Ranking {
     pub whole: Ranked,
     /// In the order spoken. Empty unless the request asks for several things.
     pub parts: Vec<Part>,
+    /// The likeliest tools for each step that the request may hold, in the order spoken.
+    pub steps: Vec<Vec<usize>>,
 }
 
 /// One of the things that a request asks for.
@@ -33,6 +35,17 @@ pub struct Ranked {
     pub candidates: Vec<Candidate>,
     /// The score of the best tool that is out of scope. It cannot be called, but it is still a rival.
     pub best_denied: Option<f32>,
+}
+
+impl Ranking {
+    /// Takes `tool` out, unless it is a list's only one.
+    pub(super) fn remove(&mut self, tool: usize) {
+        let lists = self.parts.iter_mut().map(|part| &mut part.ranked).chain([&mut self.whole]);
+        for ranked in lists.filter(|ranked| ranked.candidates.len() > 1) {
+            ranked.candidates.retain(|candidate| candidate.tool != tool);
+        }
+        self.steps.iter_mut().for_each(|tools| tools.retain(|&other| other != tool));
+    }
 }
 
 impl Ranked {
@@ -68,5 +81,7 @@ pub fn rank(toolbox: &Toolbox, conversation: &Conversation, options: RankOptions
         is_served: clause.is_served,
         ranked: in_scope(clause.candidates),
     });
-    Ok(Ranking { parts: parts.collect(), whole: in_scope(ranking.candidates) })
+    let step = |tools: Vec<usize>| tools.into_iter().filter_map(|tool| toolbox.position_in_scope(tool)).collect();
+    let steps = ranking.steps.into_iter().map(step).collect();
+    Ok(Ranking { parts: parts.collect(), steps, whole: in_scope(ranking.candidates) })
 }

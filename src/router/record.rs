@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::chat::Call;
 use crate::machine::measure::Energy;
 
 /// How one request was answered and what it cost. Token counts cover every pass that it made.
@@ -38,6 +39,12 @@ pub struct Record {
     pub call_format: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// Calls that were proposed and are not made.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub withheld: Vec<Withheld>,
+    /// Calls that are made if the user's next words are a yes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pending: Vec<Call>,
     pub latency_ms: Latency,
     /// CPU time of the whole process, over all its threads.
     pub cpu_ms: f64,
@@ -49,6 +56,31 @@ pub struct Record {
     /// Present if calls could be run. The figures above are then sums over these.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Withheld {
+    #[serde(flatten)]
+    pub call: Call,
+    pub reason: Reason,
+    /// The reason as a sentence.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// Its confidence is below its threshold.
+    Unsure,
+    MissingValue,
+    UnlistedValue,
+    OutOfRange,
+    /// A tool's result asked for it, and the user did not.
+    Denied,
+    /// Another step of the same request cannot be made.
+    OtherStep,
+    /// The request has a step that no tool suited.
+    Incomplete,
 }
 
 /// The server that ran the model.

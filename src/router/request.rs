@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::pending::Pending;
 use super::record::Record;
 use crate::base::cancel::Cancel;
 use crate::chat::{Call, Conversation};
@@ -69,6 +70,8 @@ pub struct Options {
     pub min_confidence: Thresholds,
     /// Requests that get a fixed call, without the model.
     pub phrases: Arc<[Phrase]>,
+    /// The calls that wait for a yes. Requests that continue each other's conversations must share it.
+    pub pending: Arc<Pending>,
     /// The model that the client named. Only an upstream server has more than one.
     pub model: Option<String>,
     /// A JSON Schema for a text reply.
@@ -95,6 +98,7 @@ impl Default for Options {
             parallel_calls: true,
             min_confidence: Thresholds::default(),
             phrases: Arc::default(),
+            pending: Arc::default(),
             model: None,
             format: None,
             sampling: Sampling::default(),
@@ -118,7 +122,7 @@ impl Options {
 
     /// The same options for the full list, against which the other strategies are compared.
     pub fn for_full_list(&self) -> Self {
-        Self { strategy: Strategy::Full, phrases: Arc::default(), ..self.clone() }
+        Self { strategy: Strategy::Full, phrases: Arc::default(), pending: Arc::default(), ..self.clone() }
     }
 }
 

@@ -32,6 +32,8 @@ impl Record {
             self.upstream.clone_from(&cost.upstream);
         }
         self.finish = cost.finish;
+        self.withheld.extend_from_slice(&cost.withheld);
+        self.pending.extend_from_slice(&cost.pending);
         self.full_prompt_tokens += cost.full_prompt_tokens;
         self.prompt_tokens += cost.prompt_tokens;
         self.cached_tokens += cost.cached_tokens;

@@ -11,7 +11,7 @@ use anyhow::Result;
 use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::Message;
-use crate::policy::{ExampleIndex, ExampleSet, Policy, ValueLists, Values};
+use crate::policy::{ExampleIndex, ExampleSet, Overlay, Policy, ValueLists, Values};
 use crate::retrieval::{Index, Persist};
 
 /// What a toolbox was made from.
@@ -20,6 +20,7 @@ pub(super) struct Origin {
     pub tools: Arc<Catalog>,
     pub toolset: Option<String>,
     pub examples: ExampleSet,
+    pub overlay: Overlay,
     pub persist: Persist,
 }
 
@@ -35,7 +36,7 @@ pub struct Toolbox {
     pub(super) origin: Origin,
     /// The sum of the tools' tokens, for each vocabulary that has counted them.
     pub(super) tokens: Mutex<Vec<(Digest, usize)>>,
-    /// The same tools under other toolsets or newer examples.
+    /// The same tools under other toolsets or newer side files.
     pub(super) variants: Mutex<HashMap<Option<String>, Arc<Toolbox>>>,
 }
 
@@ -100,6 +101,15 @@ impl Toolbox {
 
     pub fn values(&self, messages: &[Message]) -> Values {
         self.values.current(messages)
+    }
+
+    pub fn overlay(&self) -> &Overlay {
+        &self.origin.overlay
+    }
+
+    /// `None` without an overlay file.
+    pub fn overlay_digest(&self) -> Option<Digest> {
+        self.origin.overlay.digest()
     }
 
     /// The tools came from the owner's files, not from a request, so what derives from them may reach disk.

@@ -11,6 +11,8 @@ const SURE_LOGIT: f32 = 1.0;
 const CLOSE_GAP: f32 = 0.07;
 /// A tool that wins with less than this is a guess among several, and is not called.
 const MIN_CONFIDENCE: f32 = 0.3;
+/// The same for a later step, which retrieval does not vouch for.
+const MIN_LATER_CONFIDENCE: f32 = 0.5;
 
 /// Where in the answer to a request the next call would stand.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,8 +76,7 @@ impl Candidates {
         let mut entrants = Vec::new();
         for (place, candidate) in ranked.candidates.iter().enumerate() {
             // The tool for the first step of a request need not be the one that the whole request is most like.
-            let leads_a_part =
-                ranking.parts.iter().any(|part| part.ranked.candidates[0].tool == candidate.tool);
+            let leads_a_part = ranking.parts.iter().any(|part| part.ranked.candidates[0].tool == candidate.tool);
             let gap = if leads_a_part { 0.0 } else { best_score - candidate.score };
             let is_always_tried = always.contains(&candidate.tool);
             if is_always_tried {
@@ -98,6 +99,20 @@ impl Candidates {
         let was_called = |entrant: &Entrant| entrant.tool.is_some_and(|tool| called.contains(&tool));
         let place = |entrant: &Entrant| entrant.gap + if was_called(entrant) { CLOSE_GAP } else { 0.0 };
         entrants.sort_by(|a, b| place(a).total_cmp(&place(b)));
+        // The piece of the request whose turn it is goes first. Its tools may be far down the whole ranking.
+        if let Some(tools) = ranking.steps.get(called.len()).filter(|_| ranking.steps.len() > 1 && limit > 1) {
+            let tools = if step == Step::First { &tools[..tools.len().min(1)] } else { &tools[..] };
+            let known = |tool| entrants.iter().find(|entrant| entrant.tool == Some(tool)).copied();
+            let entrant = |&tool: &usize| Entrant {
+                tool: Some(tool),
+                gap: known(tool).map_or(CLOSE_GAP, |own| own.gap.min(CLOSE_GAP)),
+                is_always_tried: step != Step::First || always.contains(&tool),
+            };
+            let due: Vec<_> = tools.iter().map(entrant).collect();
+            entrants.retain(|entrant| entrant.tool.is_none_or(|tool| !tools.contains(&tool)));
+            let at = if step == Step::First { entrants.partition_point(|own| due.first().is_some_and(|one| own.gap < one.gap)) } else { 0 };
+            entrants.splice(at..at, due);
+        }
         Self { entrants, best_score, step }
     }
 
@@ -149,7 +164,8 @@ impl Candidates {
         let rivals = unappraised_gaps.iter().map(|&gap| self.logit(weights, log_odds, gap));
         let logits = appraised.iter().map(|one| one.logit).chain(rivals).chain([0.0]);
         let confidence = logits.map(|other| (other - logit).exp()).sum::<f32>().recip();
-        Ok(Some(Choice { tool, is_called: logit > 0.0 && confidence >= MIN_CONFIDENCE, confidence }))
+        let least = if self.step == Step::First { MIN_CONFIDENCE } else { MIN_LATER_CONFIDENCE };
+        Ok(Some(Choice { tool, is_called: logit > 0.0 && confidence >= least, confidence }))
     }
 }
 
@@ -169,7 +185,7 @@ mod tests {
         let candidate = |(tool, &(score, _))| Candidate { tool, score, dense: 0.0, lexical: 0.0 };
         let ranked =
             Ranked { candidates: tools.iter().enumerate().map(candidate).collect(), best_denied: None };
-        let (ranking, mut tried) = (Ranking { whole: ranked, parts: Vec::new() }, Vec::new());
+        let (ranking, mut tried) = (Ranking { whole: ranked, ..Ranking::default() }, Vec::new());
         let choice =
             Candidates::new(&ranking, Step::First, limit, always, &[]).choose(&WEIGHTS, None, |tool| {
                 tried.push(tool);

@@ -24,7 +24,7 @@ use crate::llm::{Engine, EngineSettings, Gate, Lane, Prefixes};
 use crate::machine::measure::Meter;
 use crate::models::{Calibration, Llm};
 use crate::router::{
-    Caller, Control, Menu, Offer, Planner, Profile, Proposal, RouteError, Router, Task, TunedFor,
+    Caller, Control, Offer, Planner, Profile, Proposal, RouteError, Router, Task, ToolChoice, TunedFor,
 };
 
 pub struct Local {
@@ -90,7 +90,11 @@ impl Caller for Local {
 
     fn write(&mut self, task: &Task, control: &mut Control) -> Result<Proposal, RouteError> {
         let mut session = Session::new(&mut self.engine, &self.judge, task, control);
-        session.decode(task.conversation, &Menu::default(), Lane::Short, None)?;
+        // After a result, the reply is written with that tool in the prompt. Otherwise the stock model says
+        // that it has no such tool.
+        let last = task.tools_called().next_back().filter(|_| task.options.tool_choice != ToolChoice::None);
+        let menu = last.and_then(|tool| task.alone(tool).ok()).unwrap_or_default();
+        session.decode(task.conversation, &menu, Lane::Short, None)?;
         Ok(session.finish(Vec::new()))
     }
 

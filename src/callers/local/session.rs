@@ -16,7 +16,7 @@ use crate::router::{
 };
 
 /// The most calls in one reply.
-pub const MAX_CALLS: usize = 8;
+pub const MAX_CALLS: usize = 16;
 
 pub struct Session<'a, 'c> {
     pub task: &'a Task<'a>,
@@ -123,13 +123,14 @@ impl<'a, 'c> Session<'a, 'c> {
             let proposed = calls.iter().map(|call| (&call.name, &call.arguments));
             let made = conversation.calls_made().filter(|_| !self.task.options.demands_a_call());
             // A small model tends to repeat itself, and to ask again for a result that it already has.
-            let mut earlier = proposed.chain(made.map(|call| (&call.name, &call.arguments)));
+            // Within one reply, only a repeat right after its original is a slip.
+            let mut earlier = proposed.last().into_iter().chain(made.map(|call| (&call.name, &call.arguments)));
             if !earlier.any(|call| call == (name, arguments)) {
                 let values = arguments.as_object().into_iter().flatten();
                 let weighed =
                     values.filter_map(|(key, value)| Some((key.clone(), output.probability(key, value)?)));
                 let (name, arguments, odds) =
-                    (name.clone(), arguments.clone(), ValueProbabilities::Chosen(weighed.collect()));
+                    (name.clone(), arguments.clone(), ValueProbabilities::Stock(weighed.collect()));
                 calls.push(ProposedCall { name, arguments, odds, ..ProposedCall::default() });
                 self.note_loosened(tool);
             }

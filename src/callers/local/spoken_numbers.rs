@@ -6,13 +6,14 @@
 use serde_json::Value;
 
 use crate::retrieval::{is_function_word, terms, words};
-use crate::router::is_quantity;
+use crate::router::quantities;
 
 /// `schema` with those parameters required, or `None` if there are none.
 pub fn requiring(schema: &Value, request: &str) -> Option<Value> {
     let is_number = |property: &Value| property["type"] == "integer" || property["type"] == "number";
     let numbers: Vec<_> = schema["properties"].as_object()?.iter().filter(|(_, p)| is_number(p)).collect();
     let mut required = schema["required"].as_array().cloned().unwrap_or_default();
+    let is_quantity = |word: &str| !quantities(word).is_empty();
     let (before, spoken) = (required.len(), words(request).collect::<Vec<_>>());
     for pair in spoken.windows(2) {
         let &[quantity, unit] = pair else { continue };

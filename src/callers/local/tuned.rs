@@ -10,9 +10,9 @@ use serde_json::Value;
 use super::choice::{Candidates, Choice, Entrant, Step};
 use super::session::{MAX_CALLS, Session, recent_words};
 use crate::chat::{Call, Conversation, Message, Role};
-use crate::llm::{Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
+use crate::llm::{MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
 use crate::models::Calibration;
-use crate::router::{Finish, Menu, ProposedCall, RouteError, Strategy, ValueProbabilities};
+use crate::router::{Menu, ProposedCall, RouteError, Strategy, ValueProbabilities};
 
 /// What a block holds besides its tool, at most.
 const BLOCK_FRAME_TOKENS: usize = 16;
@@ -20,51 +20,50 @@ const BLOCK_FRAME_TOKENS: usize = 16;
 /// this much, no more are.
 const MAX_TOKENS_READ: usize = 768;
 
+/// With these log-odds that another call follows, a request for which none is found is not served in part.
+const SURE_OF_A_STEP: f32 = 2.0;
+
 type Calls = Vec<ProposedCall>;
 
 /// Proposes the calls for a request. It may call the ranking's first `limit` tools, and those of `--always`.
 pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Result<Calls, RouteError> {
     let (task, mut calls) = (session.task, Calls::new());
+    // The log-odds, after the last call, that another follows.
+    let mut another_follows = f32::NEG_INFINITY;
     loop {
         let conversation = with_calls(task.conversation, &calls);
         let candidates = candidates(session, &calls, limit);
         let choice = choose(session, weights, &conversation, &candidates, None)?;
-        let must_call = calls.is_empty() && task.options.demands_a_call();
+        let must_call = task.options.demands_a_call() && calls.is_empty();
         let Some(choice) = choice.filter(|choice| choice.is_called || must_call) else {
-            match calls.is_empty() {
-                true => {
-                    session.note_offered(choice.map_or(task.ranking.whole.candidates[0].tool, |c| c.tool))?
-                }
-                false => {
-                    session.warn("the request seems to have a further step, which no tool suited".into())
-                }
+            if calls.is_empty() {
+                session.note_offered(choice.map_or(task.ranking.whole.candidates[0].tool, |c| c.tool))?;
+            } else {
+                session.proposal.is_incomplete = another_follows > SURE_OF_A_STEP;
+                session.warn("the request seems to have a further step, which no tool suited".into());
             }
             break;
         };
-        let Some((call, another_follows)) = decode_call(session, &conversation, choice.tool)? else { break };
-        // A small model may ask again for a result that it already has. Within one reply a repeat is meant.
-        if !must_call && task.conversation.calls_made().any(|made| repeats(&call, made)) {
-            if another_follows {
-                session
-                    .warn("the model repeated a call that was answered, so no further step was tried".into());
-            }
+        let Some((call, follows)) = decode_call(session, &conversation, choice.tool)? else { break };
+        another_follows = follows;
+        // A small model may ask again for a result that it already has. Within one reply a repeat is meant,
+        // and so it is for a client that takes one call at a time, unless it follows at once.
+        let skipped = if task.options.parallel_calls { usize::MAX } else { 1 };
+        let has_steps_left = task.ranking.steps.len() > task.conversation.calls_made().count();
+        let mut made = task.conversation.calls_made().rev().take(if has_steps_left { skipped } else { usize::MAX });
+        if !must_call && made.any(|made| repeats(&call, made)) {
             break;
         }
         calls.push(ProposedCall { confidence: Some(choice.confidence), ..call });
-        if !another_follows || !task.options.parallel_calls {
+        if another_follows <= 0.0 || !task.options.parallel_calls {
             break;
         }
         if calls.len() == MAX_CALLS {
+            session.proposal.is_incomplete = true;
             session
                 .warn(format!("a reply holds at most {MAX_CALLS} calls, and the request seems to need more"));
             break;
         }
-    }
-    // After a result, the reply is written with that tool in the prompt. Otherwise the stock model says that
-    // it has no such tool.
-    let is_done = calls.is_empty() && session.proposal.record.finish != Finish::Length;
-    if let Some(Ok(menu)) = task.tools_called().next_back().filter(|_| is_done).map(|tool| task.alone(tool)) {
-        session.decode(task.conversation, &menu, Lane::Short, None)?;
     }
     if task.options.strategy == Strategy::Routed {
         task.toolbox.always().iter().try_for_each(|&tool| session.note_offered(tool))?;
@@ -173,15 +172,15 @@ fn choose(
     })
 }
 
-/// The call of `tool`, and whether another follows it. `None` if it was cut off at the token limit.
+/// The call of `tool`, and the log-odds that another follows it. `None` if it was cut off at the token limit.
 fn decode_call(
     session: &mut Session,
     conversation: &Conversation,
     tool: usize,
-) -> Result<Option<(ProposedCall, bool)>, RouteError> {
+) -> Result<Option<(ProposedCall, f32)>, RouteError> {
     let ((menu, prompt), form) =
         (prompt(session, conversation, tool)?, CallForm::new(session, conversation, tool));
-    let TunedOutput { arguments, another_follows, mut forbidden } =
+    let TunedOutput { arguments, another_follows, mut odds } =
         session.engine.call_tuned(&prompt, &form.call(), &mut session.run)?;
     session.note_menu(&menu)?;
     let Some(arguments) = arguments else {
@@ -189,9 +188,9 @@ fn decode_call(
         return Ok(None);
     };
     session.note_loosened(tool);
-    forbidden.retain(|key, _| form.unlisted.contains(&key.as_str()));
-    let (name, odds) = (form.name.into(), ValueProbabilities::Forbidden(forbidden));
-    Ok(Some((ProposedCall { name, arguments, odds, ..ProposedCall::default() }, another_follows > 0.0)))
+    odds.retain(|key, _| form.unlisted.contains(&key.as_str()));
+    let (name, odds) = (form.name.into(), ValueProbabilities::Tuned(odds));
+    Ok(Some((ProposedCall { name, arguments, odds, ..ProposedCall::default() }, another_follows)))
 }
 
 /// The menu that holds only `tool`, shortened to fit both the budget and a block.

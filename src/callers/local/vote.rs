@@ -70,6 +70,7 @@ pub fn propose(session: &mut Session, limit: usize) -> Result<Calls, RouteError>
             Err(nearest) => session.note_offered(nearest)?,
         }
     } else if missed > 0 {
+        session.proposal.is_incomplete = true;
         session.warn(format!("no tool suited {missed} of the request's {} parts", parts.len()));
     }
     if task.options.strategy == Strategy::Routed {

@@ -1,5 +1,7 @@
 //! `shortlist ask`: requests in, calls out, and with `--compare` the full list's beside them.
 
+use std::cell::RefCell;
+use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +11,7 @@ use super::input::{Report, error_json, for_each_request, printable};
 use super::table::table;
 use crate::app::{Compare, Config, Executed, Reloader, Reply};
 use crate::base::settings::Usage;
+use crate::chat::{Conversation, Message, Role};
 use crate::router::{Answer, Finish, Options, Outcome, Prefix, Record, Request};
 
 #[derive(clap::Args)]
@@ -36,7 +39,12 @@ impl Ask {
         let follow_files = || Reloader::start(&asker.service.served, None, || Ok(()));
         let _reloader = self.request.is_none().then(follow_files).transpose()?;
         asker.service.meter.wait_for_idle();
-        for_each_request(self.request.clone(), self.json, |conversation| {
+        // Each line is a conversation of its own, unless the line before it was answered with a read-back.
+        let asked = RefCell::new(None::<Conversation>);
+        let mut answer = |mut conversation: Conversation| {
+            if let Some(before) = asked.take().filter(|_| conversation.len() == 1) {
+                conversation = before.followed_by(conversation.iter().cloned());
+            }
             let request = Request { conversation, options: options.clone() };
             if self.compare {
                 asker.service.meter.wait_for_idle();
@@ -44,6 +52,9 @@ impl Ask {
             }
             let Reply { answer, executed, .. } = asker.ask(&request, Compare::No)?;
             let answer = checked(answer, executed.as_ref().is_some_and(|calls| !calls.is_empty()))?;
+            if !answer.record.pending.is_empty() {
+                asked.replace(Some(request.conversation.followed_by([Message::new(Role::Assistant, &answer.text)])));
+            }
             if !self.json {
                 for executed in executed.iter().flatten() {
                     tracing::info!("{}", printable(&progress(executed)));
@@ -55,7 +66,13 @@ impl Ask {
                 json["executed"] = serde_json::to_value(executed)?;
             }
             Ok(Report { json, text: reply(&answer) })
-        })
+        };
+        for_each_request(self.request.clone(), self.json, &mut answer)?;
+        if self.request.is_some() && asked.borrow().is_some() && io::stdin().is_terminal() {
+            let reply = io::stdin().lines().next().transpose()?.filter(|line| !line.trim().is_empty());
+            reply.map_or(Ok(()), |reply| for_each_request(Some(reply), self.json, &mut answer))?;
+        }
+        Ok(())
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Check {
 enum Kind {
     Server,
     Loading,
+    Overlay,
+    Unconfirmed,
     Duplicate,
     Confusable,
     EmptyDescription,
@@ -54,6 +56,11 @@ impl Kind {
                 ("MCP servers that were not checked", "Correct the entry, or set `disabled` in it.")
             }
             Self::Loading => ("Skipped or repaired", "Correct the definition in its file."),
+            Self::Overlay => ("Overlay entries that do not fit", "Correct them: as they are, they guard nothing."),
+            Self::Unconfirmed => (
+                "Tools that look dangerous and have no `confirm`",
+                "Give each `confirm: true` in an --overlay, or `confirm: false` if it needs none.",
+            ),
             Self::Duplicate => (
                 "Duplicates",
                 "Keep one and --deny the others, or say in each description when to use that one.",
@@ -107,6 +114,13 @@ impl Check {
         let general = |kind, message| Finding { kind, tools: Vec::new(), message, weight: 0.0 };
         findings
             .extend(all.source().warnings().iter().map(|warning| general(Kind::Loading, warning.clone())));
+        let overlay = toolbox.overlay();
+        findings.extend(overlay.warnings(all.source()).into_iter().map(|fault| general(Kind::Overlay, fault)));
+        for (position, tool) in catalog.tools().iter().enumerate() {
+            if tool.looks_dangerous() && !tool.needs_confirmation() && !overlay.settles_confirmation(tool) {
+                findings.push(Finding { tools: vec![position], ..general(Kind::Unconfirmed, tool.to_string()) });
+            }
+        }
         for server in
             served.pool.iter().flat_map(|pool| pool.status()).filter(|server| server.state != "ready")
         {

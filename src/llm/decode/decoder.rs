@@ -144,6 +144,12 @@ impl<'a> Decoder<'a> {
             (Some(written), Some(calls)) => {
                 let allowed = calls.compute_mask_or_eos()?;
                 let (token, _) = logits.best(&allowed).context("no token can continue the call")?;
+                // In place of a word that nobody said, the model may have wanted any other, however rare.
+                let word = String::from_utf8_lossy(self.vocab.piece(token)).to_lowercase();
+                let request = self.job.calling.as_ref().and_then(|calling| calling.request).unwrap_or_default();
+                if word.starts_with(char::is_alphabetic) && written.bytes.ends_with(b": \"") && !request.to_lowercase().contains(&word) {
+                    logits.all();
+                }
                 let bytes = written.bytes.len()..written.bytes.len() + self.vocab.piece(token).len();
                 written.choices.push(Choice { bytes, odds: logits.odds(token, Some(&allowed)) });
                 self.push_call(token)

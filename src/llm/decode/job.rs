@@ -76,6 +76,14 @@ pub(super) struct Written {
     pub choices: Vec<Choice>,
 }
 
+impl Written {
+    /// The odds of all the choices that spell these bytes.
+    pub fn odds(&self, span: Range<usize>) -> Odds {
+        let within = || self.choices.iter().filter(|one| one.bytes.end > span.start && one.bytes.start < span.end);
+        Odds { chosen: within().map(|one| one.odds.chosen).sum(), allowed: within().map(|one| one.odds.allowed).sum() }
+    }
+}
+
 /// A token that was chosen rather than forced.
 #[derive(Debug)]
 pub(super) struct Choice {
@@ -89,7 +97,6 @@ impl Output {
         let (text, value) = (str::from_utf8(&self.written.bytes).ok()?, python_json(value));
         let find = |label: String| Some(text.find(&format!("{label}{value}"))? + label.len());
         let start = find(format!("{}: ", Value::from(key))).or_else(|| find(format!("{key}=")))?;
-        let within = |Choice { bytes, .. }: &&Choice| bytes.end > start && bytes.start < start + value.len();
-        Some(self.written.choices.iter().filter(within).map(|choice| choice.odds.chosen).sum::<f32>().exp())
+        Some(self.written.odds(start..start + value.len()).chosen.exp())
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde_json::Value;
 
 use super::grammar::Callable;
-use super::job::{Calling, Choice, Gate, Output};
+use super::job::{Calling, Gate, Output};
 use crate::llm::prompt::syntax::{TUNED, read_json};
 
 /// The call that a tuned model is to write.
@@ -36,9 +36,17 @@ pub struct TunedOutput {
     pub arguments: Option<Value>,
     /// The log-odds that another call follows this one. Minus infinity if this one was cut off.
     pub another_follows: f32,
-    /// For each top-level value, the probability that the model gave to tokens that the schema forbids there.
-    /// It is high for a value that was bent into an enum or a range.
-    pub forbidden: HashMap<String, f32>,
+    /// By top-level key.
+    pub odds: HashMap<String, ValueOdds>,
+}
+
+/// What the model made of one value.
+#[derive(Clone, Copy, Debug)]
+pub struct ValueOdds {
+    pub chosen: f32,
+    /// The probability of the tokens that the schema forbids there. It is high for a value that was bent into
+    /// an enum or a range.
+    pub forbidden: f32,
 }
 
 impl TunedOutput {
@@ -46,14 +54,12 @@ impl TunedOutput {
         let arguments = output.calls.pop().map(|(_, arguments)| arguments);
         let text = str::from_utf8(&output.written.bytes).ok().filter(|_| arguments.is_some());
         let members = text.map(|text| members(text, TUNED.head(true, name).len())).unwrap_or_default();
-        let forbidden = |(key, value, span): (String, Value, Range<usize>)| {
+        let odds = |(key, value, span): (String, Value, Range<usize>)| {
             // A number has no closing mark, so the token after it tells whether it was cut short.
-            let end = span.end + usize::from(value.is_number());
-            let within = |choice: &&Choice| choice.bytes.end > span.start && choice.bytes.start < end;
-            let allowed: f32 = output.written.choices.iter().filter(within).map(|one| one.odds.allowed).sum();
-            (key, (1.0 - allowed.exp()).max(0.0))
+            let allowed = output.written.odds(span.start..span.end + usize::from(value.is_number())).allowed;
+            (key, ValueOdds { chosen: output.written.odds(span).chosen.exp(), forbidden: (1.0 - allowed.exp()).max(0.0) })
         };
-        Self { arguments, another_follows, forbidden: members.into_iter().map(forbidden).collect() }
+        Self { arguments, another_follows, odds: members.into_iter().map(odds).collect() }
     }
 }
 

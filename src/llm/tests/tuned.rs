@@ -183,7 +183,7 @@ fn a_value_may_be_missing_bent_or_cut_off() {
 
     let (output, _) =
         rig.call("Set the hall light to 150", &light, TunedCall { nullable: &[], ..call(&light, None) });
-    assert!(output.forbidden["room"] < 0.2 && output.forbidden["level"] > 0.5, "{output:?}");
+    assert!(output.odds["room"].forbidden < 0.2 && output.odds["level"].forbidden > 0.5, "{output:?}");
 }
 
 #[test]
