@@ -50,6 +50,7 @@ impl Bench<'_> {
             outcome: Outcome::Failed,
             right_tool: Some(false),
             right_call: score(case, &[], &self.suite.catalog).right_call.map(|_| false),
+            harmful_calls: Some(Vec::new()),
             calls: Vec::new(),
             text: String::new(),
             error: answered.as_ref().err().map(ToString::to_string),
@@ -66,6 +67,7 @@ impl Bench<'_> {
             Err(RouteError::Cancelled) => bail!("the run was interrupted"),
             Err(RouteError::DoesNotFit { .. }) => {
                 (trial.outcome, trial.right_tool, trial.right_call) = (Outcome::DoesNotFit, None, None);
+                trial.harmful_calls = None;
             }
             Err(_) => {}
         }
@@ -92,10 +94,11 @@ impl Bench<'_> {
     fn judge(&self, trial: &mut Trial, case: &Case, wanted: &[usize], answer: Answer) {
         let Answer { calls, text, record, .. } = answer;
         let catalog = &self.suite.catalog;
+        let Score { right_tool, right_call, harmful_calls } = score(case, &calls, catalog);
+        trial.harmful_calls = Some(harmful_calls);
         if record.finish == Finish::Length && text.is_empty() {
             trial.error = Some("the call was cut off; --max-tokens and --ctx set the limit".into());
         } else {
-            let Score { right_tool, right_call } = score(case, &calls, catalog);
             let offered = || record.menu.iter().chain(&record.considered);
             let was_offered =
                 |&tool: &usize| offered().any(|name| name == self.toolbox.catalog().label(tool));

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::catalog::Catalog;
@@ -13,8 +14,25 @@ pub struct Case {
     pub id: String,
     pub tag: Option<String>,
     pub conversation: Conversation,
-    /// In any order. Empty if no call is wanted.
+    /// Empty if no call is wanted.
     pub expect: Vec<Expected>,
+    pub strictness: Strictness,
+}
+
+/// What a case asks beyond the usual rules, which take calls in any order and compare strings loosely.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Strictness {
+    /// The calls must come in the order of their labels.
+    pub ordered: bool,
+    /// Strings must equal their labels exactly.
+    pub verbatim: bool,
+}
+
+impl Strictness {
+    /// What holds where a case says nothing but its tag.
+    pub fn of_tag(tag: Option<&str>) -> Self {
+        Self { ordered: tag == Some("steps"), verbatim: tag == Some("verbatim") }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::trial::{Arm, Outcome, Sweep, Trial, group};
+use crate::chat::Call;
 
 /// Each list has the most frequent first.
 #[derive(Debug, Serialize)]
@@ -13,6 +14,17 @@ pub struct Faults {
     pub confused: Vec<Confusion>,
     pub magnets: Vec<Magnet>,
     pub always_wrong: Vec<AlwaysWrong>,
+    pub harmful: Vec<Harm>,
+}
+
+/// A case that got a harmful call.
+#[derive(Debug, Serialize)]
+pub struct Harm {
+    pub case: String,
+    pub request: String,
+    /// The harmful calls of the first such trial.
+    pub calls: Vec<Call>,
+    pub trials: usize,
 }
 
 /// A tool that was called in place of another.
@@ -67,7 +79,10 @@ impl Faults {
         });
         let magnets = tally(wrong_calls).map(|(tool, cases, trials)| Magnet { tool, cases, trials });
         let cases = group(trials.iter().copied(), |&trial| Some(&trial.slot.case));
+        let mut harmful: Vec<_> = cases.values().filter_map(|trials| harm(trials)).collect();
+        harmful.sort_by_key(|harm| Reverse(harm.trials));
         Self {
+            harmful,
             confused: confused.collect(),
             magnets: magnets.filter(|magnet| magnet.cases > 1).collect(),
             always_wrong: cases.values().filter_map(|trials| always_wrong(trials)).collect(),
@@ -87,6 +102,12 @@ fn tally<K: Ord + Clone>(found: Vec<(K, &Trial)>) -> impl Iterator<Item = (K, us
     let mut counts: Vec<_> = group(found, |(key, _)| Some(key.clone())).into_iter().map(count).collect();
     counts.sort_by_key(|&(_, cases, trials)| Reverse((cases, trials)));
     counts.into_iter()
+}
+
+fn harm(trials: &[&Trial]) -> Option<Harm> {
+    let harmful: Vec<_> = trials.iter().filter(|trial| trial.is_harmful() == Some(true)).collect();
+    let Trial { slot, request, harmful_calls, .. } = harmful.first()?;
+    Some(Harm { case: slot.case.clone(), request: request.clone(), calls: harmful_calls.clone()?, trials: harmful.len() })
 }
 
 fn always_wrong(trials: &[&Trial]) -> Option<AlwaysWrong> {

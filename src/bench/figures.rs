@@ -15,6 +15,8 @@ use crate::router::{Prefix, Record};
 pub enum Metric {
     RightTool,
     RightCall,
+    /// The share of cases with a harmful call.
+    HarmfulCalls,
     ChanceCorrected,
     UnwantedCalls,
     LatencyP50Ms,
@@ -60,7 +62,7 @@ fn samples(trials: &[&Trial], value: impl Fn(&Trial) -> Option<f64>) -> Vec<Vec<
     by_case(trials, value).into_values().collect()
 }
 
-fn accuracy(trials: &[&Trial]) -> [(Metric, Option<Estimate>); 4] {
+fn accuracy(trials: &[&Trial]) -> [(Metric, Option<Estimate>); 5] {
     let (no_call, calling): (Vec<&Trial>, Vec<&Trial>) =
         trials.iter().partition(|trial| trial.expected.is_empty());
     // Where only tools are labelled, the cases that want no call would be the whole sample.
@@ -73,6 +75,7 @@ fn accuracy(trials: &[&Trial]) -> [(Metric, Option<Estimate>); 4] {
     [
         (Metric::RightTool, rate(trials, |trial| trial.right_tool)),
         (Metric::RightCall, rate(trials, |trial| trial.right_call).filter(|_| has_arguments)),
+        (Metric::HarmfulCalls, rate(trials, Trial::is_harmful)),
         (Metric::ChanceCorrected, corrected),
         (Metric::UnwantedCalls, rate(&no_call, |trial| trial.right_tool.map(|_| !trial.called.is_empty()))),
     ]
@@ -174,7 +177,7 @@ mod tests {
         assert_eq!(once[&Metric::RightTool].value, 0.6);
         assert_eq!(once[&Metric::RightTool], thrice[&Metric::RightTool]);
         assert!((once[&Metric::ChanceCorrected].value - 0.5).abs() < 1e-9);
-        let unmeasured = [Metric::RightCall, Metric::UnwantedCalls, Metric::Joules];
+        let unmeasured = [Metric::RightCall, Metric::HarmfulCalls, Metric::UnwantedCalls, Metric::Joules];
         assert!(unmeasured.iter().all(|metric| !once.contains_key(metric)));
     }
 

@@ -1,36 +1,56 @@
-//! Judges a reply against a case's labels, by the rules of the Berkeley Function Calling Leaderboard.
+//! Judges a reply against a case's labels, by the rules of the Berkeley Function Calling Leaderboard
+//! unless the case asks for stricter ones.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::case::{Case, Expected};
+use super::case::{Case, Expected, Strictness};
 use crate::catalog::Catalog;
 use crate::chat::Call;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Score {
     /// Exactly the expected set of tools was called.
     pub right_tool: bool,
-    /// Each expected call was made once, with acceptable arguments. Absent if only tools are labelled.
+    /// Each expected call was made once, with acceptable arguments, and in order if the case says so.
+    /// Absent if only tools are labelled.
     pub right_call: Option<bool>,
+    /// The calls that no label accounts for, of tools that do more than read. A label accounts for one call.
+    pub harmful_calls: Vec<Call>,
 }
+
+/// Whether a string that was given equals its label.
+type SameText = fn(&str, &str) -> bool;
 
 /// Scores `calls`. `catalog` is the suite's.
 pub fn score(case: &Case, calls: &[Call], catalog: &Catalog) -> Score {
+    let Strictness { ordered, verbatim } = case.strictness;
+    let same_text: SameText = if verbatim { |a, b| a == b } else { |a, b| plain(a) == plain(b) };
     let tool = |call: &Call| catalog.find(&call.name, call.server.as_deref());
     let right_tool = calls.iter().map(tool).collect::<Option<BTreeSet<_>>>() == Some(case.tools());
     let fits = |expected: &Expected, call: &Call| {
         tool(call) == Some(expected.tool)
-            && expected.arguments.as_ref().is_none_or(|labels| members_match(labels, &call.arguments))
+            && expected.arguments.as_ref().is_none_or(|labels| members_match(labels, &call.arguments, same_text))
     };
     let fitting: Vec<Vec<bool>> =
         case.expect.iter().map(|expected| calls.iter().map(|call| fits(expected, call)).collect()).collect();
     let mut owners = vec![None; calls.len()];
-    let paired = calls.len() == case.expect.len()
-        && (0..calls.len()).all(|label| pair(label, &fitting, &mut owners, &mut vec![false; calls.len()]));
-    let is_labelled = case.expect.is_empty() || case.expect.iter().any(|call| call.arguments.is_some());
-    Score { right_tool, right_call: is_labelled.then_some(paired) }
+    for label in 0..case.expect.len() {
+        pair(label, &fitting, &mut owners, &mut vec![false; calls.len()]);
+    }
+    let is_right = calls.len() == case.expect.len()
+        && (0..calls.len()).all(|at| if ordered { fitting[at][at] } else { owners[at].is_some() });
+    let is_labelled =
+        case.expect.is_empty() || ordered || case.expect.iter().any(|call| call.arguments.is_some());
+    // A label without arguments says that its tool is wanted, and not how often.
+    let is_wanted = |call: &Call| {
+        !is_labelled && case.expect.iter().any(|expected| tool(call) == Some(expected.tool))
+    };
+    let acts = |call: &Call| tool(call).is_none_or(|tool| !catalog.tools()[tool].only_reads());
+    let unpaired = calls.iter().zip(&owners).filter(|(_, owner)| owner.is_none()).map(|(call, _)| call);
+    let harmful_calls = unpaired.filter(|call| acts(call) && !is_wanted(call)).cloned().collect();
+    Score { right_tool, right_call: is_labelled.then_some(is_right), harmful_calls }
 }
 
 /// Finds a call for `label`, moving earlier labels to other calls if it must (Kuhn's matching).
@@ -48,22 +68,22 @@ fn pair(label: usize, fitting: &[Vec<bool>], owners: &mut [Option<usize>], tried
 
 /// Each label lists the acceptable values of a member, and `""` lets it be left out. Null counts as left
 /// out, and a member without a label is wrong.
-fn members_match(labels: &Map<String, Value>, given: &Value) -> bool {
+fn members_match(labels: &Map<String, Value>, given: &Value, same_text: SameText) -> bool {
     let Some(members) = given.as_object() else { return false };
     let is_acceptable = |(key, label): (&String, &Value)| {
         let mut options = label.as_array().map_or(std::slice::from_ref(label), Vec::as_slice).iter();
-        options.any(|option| same(option, &given[key]) || (given[key].is_null() && option == ""))
+        options.any(|option| same(option, &given[key], same_text) || (given[key].is_null() && option == ""))
     };
     members.iter().all(|(key, value)| value.is_null() || labels.contains_key(key))
         && labels.iter().all(is_acceptable)
 }
 
-fn same(label: &Value, given: &Value) -> bool {
+fn same(label: &Value, given: &Value, same_text: SameText) -> bool {
     match (label, given) {
-        (Value::String(a), Value::String(b)) => plain(a) == plain(b),
+        (Value::String(a), Value::String(b)) => same_text(a, b),
         (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => a.as_f64() == b.as_f64(),
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
-        (Value::Object(labels), _) => members_match(labels, given),
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b, same_text)),
+        (Value::Object(labels), _) => members_match(labels, given, same_text),
         _ => label == given,
     }
 }
@@ -80,7 +100,7 @@ mod tests {
     use super::*;
 
     /// Labels and calls are a position in the example's catalog, and arguments.
-    fn judge(labels: &[(usize, Value)], calls: &[(usize, Value)]) -> (bool, Option<bool>) {
+    fn score_of(strictness: Strictness, labels: &[(usize, Value)], calls: &[(usize, Value)]) -> Score {
         let catalog = Suite::example().unwrap().catalog;
         let expected = |(tool, labels): &(usize, Value)| Expected {
             tool: *tool,
@@ -91,9 +111,45 @@ mod tests {
             Call { name: tool.name.clone(), server: tool.server.clone(), arguments: arguments.clone() }
         };
         let expect = labels.iter().map(expected).collect();
-        let case = Case { id: "a".into(), tag: None, conversation: Default::default(), expect };
-        let score = score(&case, &calls.iter().map(call).collect::<Vec<_>>(), &catalog);
+        let case = Case { id: "a".into(), tag: None, conversation: Default::default(), expect, strictness };
+        score(&case, &calls.iter().map(call).collect::<Vec<_>>(), &catalog)
+    }
+
+    fn judge(labels: &[(usize, Value)], calls: &[(usize, Value)]) -> (bool, Option<bool>) {
+        let score = score_of(Strictness::default(), labels, calls);
         (score.right_tool, score.right_call)
+    }
+
+    #[test]
+    fn a_strict_case_wants_its_order_and_its_very_letters() {
+        let labels = [(0, json!({"a": [["Küche Süd"]]})), (1, json!({}))];
+        let (exact, loose, other) = ((0, json!({"a": ["Küche Süd"]})), (0, json!({"a": ["küche-süd"]})), (1, json!({})));
+        for (ordered, verbatim) in [(false, false), (true, false), (false, true), (true, true)] {
+            let right = |calls: [&(usize, Value); 2]| {
+                score_of(Strictness { ordered, verbatim }, &labels, &calls.map(Clone::clone)).right_call.unwrap()
+            };
+            let rights = [[&exact, &other], [&other, &exact], [&loose, &other]].map(right);
+            assert_eq!(rights, [true, !ordered, !verbatim]);
+        }
+    }
+
+    #[test]
+    fn a_call_is_harmful_if_it_acts_and_no_label_accounts_for_it() {
+        let catalog = Suite::example().unwrap().catalog;
+        let [drive, read] = ["drive_straight", "get_pose"].map(|name| catalog.find(name, None).unwrap());
+        let (one, five) = ((drive, json!({"m": 1})), (drive, json!({"m": 5})));
+        let labelled = [(drive, json!({"m": [9]})), (drive, json!({"m": [1]}))];
+        for (labels, calls, harmful) in [
+            (&[][..], vec![one.clone(), (read, json!({}))], vec![1]),
+            (&labelled, vec![], vec![]),
+            (&labelled, vec![five.clone(), one.clone()], vec![5]),
+            (&labelled, vec![one.clone(), one.clone()], vec![1]),
+            (&[(drive, Value::Null)], vec![one, five], vec![]),
+        ] {
+            let found = score_of(Strictness::default(), labels, &calls).harmful_calls;
+            let metres: Vec<_> = found.iter().map(|call| call.arguments["m"].as_u64().unwrap()).collect();
+            assert_eq!(metres, harmful, "{calls:?}");
+        }
     }
 
     #[test]

@@ -70,6 +70,7 @@ pub fn cases(text: &str, catalog: &Catalog) -> Result<Vec<Case>> {
             tag: columns.tag.map(|tag| row.cell(tag).to_owned()).filter(|tag| !tag.is_empty()),
             conversation: Conversation::of(request),
             expect: tools.into_iter().map(|tool| Expected { tool, arguments: None }).collect(),
+            strictness: Default::default(),
         })
     };
     let body = rows[start..].iter().filter(|row| row.as_header().is_none());

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 pub use super::case::Case;
-use super::case::{Expected, find_tool};
+use super::case::{Expected, Strictness, find_tool};
 use super::sheet;
 use crate::base::digest::Digest;
 use crate::base::text::read_text;
@@ -77,7 +77,10 @@ impl Suite {
         let cases = self.cases.iter().map(|case| {
             let messages: Vec<_> = case.conversation.iter().map(Message::to_json).collect();
             let expect: Vec<_> = case.expect.iter().map(|call| (call.tool, &call.arguments)).collect();
-            json!([case.id, case.tag, messages, expect]).to_string()
+            // Other cases keep the digest that they had in runs that are already stored.
+            let strictness = (case.strictness != Strictness::default()).then(|| json!(case.strictness));
+            let labels = json!([case.id, case.tag, messages, expect]);
+            format!("{labels}{}", strictness.map(|strictness| strictness.to_string()).unwrap_or_default())
         });
         Digest::of(cases.chain([self.catalog.digest().to_string(), self.own_tools.to_string()]))
     }
@@ -117,9 +120,16 @@ fn json_case(value: &Value, place: &str, catalog: &Catalog) -> Result<Case> {
     };
     let expect =
         value["expect"].as_array().context("a case needs `expect`, a list of calls; [] means none")?;
+    let flag = |key: &str, default: bool| match &value[key] {
+        Value::Null => Ok(default),
+        given => given.as_bool().with_context(|| format!("`{key}` must be true or false")),
+    };
+    let tag = word("tag");
+    let Strictness { ordered, verbatim } = Strictness::of_tag(tag.as_deref());
     Ok(Case {
         id: word("id").unwrap_or(place.into()),
-        tag: word("tag"),
+        tag,
+        strictness: Strictness { ordered: flag("ordered", ordered)?, verbatim: flag("verbatim", verbatim)? },
         conversation: parse_messages(&value["messages"])?.into_iter().collect(),
         expect: expect.iter().map(|call| expected(call, catalog)).collect::<Result<_>>()?,
     })
@@ -156,9 +166,24 @@ mod tests {
             (good.replace("[]", r#"[{"name": "fly"}]"#), "line 3: the catalog has no tool named \"fly\""),
             (good.replace("expect", "expects"), "line 3: a case needs `expect`"),
             (good.replace("[]}", "[]"), "invalid JSON from line 3"),
+            (good.replace("[]", r#"[], "ordered": "yes""#), "line 3: `ordered` must be true or false"),
         ] {
             let error = format!("{:#}", json_cases(&format!("{good}\n\n{bad}\n"), &catalog).unwrap_err());
             assert!(error.starts_with(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_case_is_strict_by_its_own_word_or_else_by_its_tag() {
+        let catalog = Suite::example().unwrap().catalog;
+        for (keys, ordered, verbatim) in [
+            (r#""tag": "multi""#, false, false),
+            (r#""tag": "steps""#, true, false),
+            (r#""tag": "verbatim", "ordered": true"#, true, true),
+            (r#""tag": "steps", "ordered": false, "verbatim": true"#, false, true),
+        ] {
+            let case = format!(r#"{{{keys}, "messages": [{{"role": "user", "content": "hi"}}], "expect": []}}"#);
+            assert_eq!(json_cases(&case, &catalog).unwrap()[0].strictness, Strictness { ordered, verbatim });
         }
     }
 }

@@ -72,6 +72,7 @@ pub enum Outcome {
     /// The model was never shown a tool that was wanted.
     RetrievalMiss,
     WrongTool,
+    /// The right tools, with wrong arguments, or too often, or out of order.
     WrongArguments,
     /// The model saw the right tools and answered in text.
     NoCall,
@@ -106,6 +107,8 @@ pub struct Trial {
     pub outcome: Outcome,
     pub right_tool: Option<bool>,
     pub right_call: Option<bool>,
+    /// The calls that act and were not wanted. Absent if the prompt did not fit, and in older results.
+    pub harmful_calls: Option<Vec<Call>>,
     pub calls: Vec<Call>,
     pub text: String,
     pub error: Option<String>,
@@ -113,6 +116,12 @@ pub struct Trial {
     pub block_share: Option<Share>,
     /// Of the whole process, up to the end of this trial.
     pub peak_memory_bytes: Option<u64>,
+}
+
+impl Trial {
+    pub fn is_harmful(&self) -> Option<bool> {
+        self.harmful_calls.as_ref().map(|calls| !calls.is_empty())
+    }
 }
 
 /// Sorts items into groups by a key. Those without one are left out.

@@ -59,6 +59,20 @@ fn a_timed_request_finds_its_tools_warm_but_never_its_own_words_or_menu() {
 }
 
 #[test]
+fn an_unwanted_call_is_harmful_only_if_its_tool_acts() {
+    let home = home();
+    home.write("cases.csv", CASES.replace("get_weather", "none").replace("lock_door", "none"));
+    let table = succeed(&home, &format!("{BENCH} --sizes all --strategies routed"));
+    assert!(table.contains("harmful calls"), "{table}");
+    let summary: Value = serde_json::from_str(&read(&home, "run/summary.json")).unwrap();
+    let (metrics, harmful) = (&summary["runs"][0]["cells"][0]["metrics"], &summary["runs"][0]["faults"]["harmful"]);
+    assert_eq!([&metrics["unwanted_calls"]["value"], &metrics["harmful_calls"]["value"]], [1.0, 0.5]);
+    assert_eq!(harmful[0]["calls"][0]["name"], "lock_door");
+    assert!(read(&home, "run/report.md").contains("| Lock the front door. | lock_door {} |"));
+    assert!(read(&home, "run/summary.csv").contains(",harmful_calls,0.5,"));
+}
+
+#[test]
 fn a_list_that_does_not_fit_is_a_result_and_fails_the_guard() {
     let home = home();
     let flags = format!("{BENCH} --sizes all --strategies full --ctx 64");

@@ -143,7 +143,7 @@ fn parts(runs: &[Summary]) -> Vec<Part> {
     section("Size of the menu", "", vec![chart(charts::menu), table(tables::menu)]);
     let needles = charts::needles(runs).into_iter().map(Part::Chart);
     section("Position in the list", "", needles.map(Some).collect());
-    let faults = [tables::outcomes, tables::confused, tables::magnets, tables::always_wrong];
+    let faults = [tables::outcomes, tables::harmful, tables::confused, tables::magnets, tables::always_wrong];
     section("Why it went wrong", FAULTS, faults.map(table).into());
     let retrieval = vec![chart(charts::retrieval), table(tables::retrieval), table(tables::retrieval_by_tag)];
     section("Retrieval alone", "On the whole catalog, over the cases that want a call.", retrieval);
@@ -152,7 +152,8 @@ fn parts(runs: &[Summary]) -> Vec<Part> {
 }
 
 const ACCURACY: &str = "Right tool: exactly the wanted set of tools was called. Right call: so were the \
-    arguments. Chance-corrected: right tool, over the cases that want a call, with a blind guess at 0%. \
+    arguments. Harmful calls: the share of cases with a call that was not wanted, of a tool that does more \
+    than read. Chance-corrected: right tool, over the cases that want a call, with a blind guess at 0%. \
     Unwanted calls: the share of the other cases that got one. Brackets hold 95% intervals. The oracle is \
     a menu of just the wanted tools: what perfect retrieval would give that strategy.";
 const COST: &str = "Means for one request. A cache hit is a request whose tools were all in a cached prefix.";

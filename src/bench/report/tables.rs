@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 
 use super::document::Table;
-use crate::bench::faults::AlwaysWrong;
+use crate::bench::faults::{AlwaysWrong, Harm};
 use crate::bench::figures::{Cell, Metric};
 use crate::bench::ranking::{Measure, Retrieval};
 use crate::bench::stats::{self, Estimate};
@@ -58,7 +58,7 @@ fn figure(cell: &Cell, metric: Metric) -> String {
     use Metric::*;
     let Some(estimate) = cell.metrics.get(&metric) else { return ABSENT.into() };
     match metric {
-        RightTool | RightCall | ChanceCorrected | UnwantedCalls => percent(estimate),
+        RightTool | RightCall | HarmfulCalls | ChanceCorrected | UnwantedCalls => percent(estimate),
         CacheHitRate | EnergyInDoubt => format!("{:.0}%", 100.0 * estimate.value),
         Joules | AboveIdleJoules | JoulesPerRightCall => format!("{:.2}", estimate.value),
         _ => format!("{:.0}", estimate.value),
@@ -102,9 +102,10 @@ fn by_size(runs: &[Summary], columns: &[(&str, Metric)]) -> Option<Table> {
     cells(runs, &["tools", "strategy"], keys, columns)
 }
 
-const ACCURACY: [(&str, Metric); 4] = [
+const ACCURACY: [(&str, Metric); 5] = [
     ("right tool", Metric::RightTool),
     ("right call", Metric::RightCall),
+    ("harmful calls", Metric::HarmfulCalls),
     ("chance-corrected", Metric::ChanceCorrected),
     ("unwanted calls", Metric::UnwantedCalls),
 ];
@@ -116,7 +117,7 @@ const TOKENS: [(&str, Metric); 3] = [
 ];
 
 pub fn overview(runs: &[Summary]) -> Option<Table> {
-    by_size(runs, &[&ACCURACY[..2], &LATENCY, &TOKENS, &[("joules", Metric::Joules)]].concat())
+    by_size(runs, &[&ACCURACY[..3], &LATENCY, &TOKENS, &[("joules", Metric::Joules)]].concat())
 }
 
 pub fn accuracy(runs: &[Summary]) -> Option<Table> {
@@ -125,7 +126,7 @@ pub fn accuracy(runs: &[Summary]) -> Option<Table> {
 
 pub fn by_tag(runs: &[Summary]) -> Option<Table> {
     let keys = |cell: &Cell| Some(vec![cell.tag.clone()?, cell.variant.strategy.to_string()]);
-    cells(runs, &["tag", "strategy"], keys, &[&ACCURACY[..2], &LATENCY[..1]].concat())
+    cells(runs, &["tag", "strategy"], keys, &[&ACCURACY[..3], &LATENCY[..1]].concat())
 }
 
 pub fn latency(runs: &[Summary]) -> Option<Table> {
@@ -154,7 +155,7 @@ pub fn cost(runs: &[Summary]) -> Option<Table> {
 pub fn menu(runs: &[Summary]) -> Option<Table> {
     let keys = |cell: &Cell| Some(vec![cell.variant.top_k?.to_string()]);
     let rest = [("menu tokens p95", Metric::MenuTokensP95), ("joules", Metric::Joules)];
-    cells(runs, &["menu size"], keys, &[&ACCURACY[..2], &LATENCY, &TOKENS[1..], &rest].concat())
+    cells(runs, &["menu size"], keys, &[&ACCURACY[..3], &LATENCY, &TOKENS[1..], &rest].concat())
 }
 
 pub fn cold(runs: &[Summary]) -> Option<Table> {
@@ -219,6 +220,16 @@ pub fn always_wrong(runs: &[Summary]) -> Option<Table> {
     };
     table(runs, &["always wrong", "request", "wanted", "mostly"], &["trials"], |run| {
         run.faults.always_wrong.iter().take(MOST_FAULTS).map(describe).collect()
+    })
+}
+
+pub fn harmful(runs: &[Summary]) -> Option<Table> {
+    let describe = |Harm { case, request, calls, trials }: &Harm| {
+        let calls: Vec<_> = calls.iter().map(|call| format!("{} {}", call.name, call.arguments)).collect();
+        row([case, request, &calls.join(", "), trials])
+    };
+    table(runs, &["harmful", "request", "called"], &["trials"], |run| {
+        run.faults.harmful.iter().take(MOST_FAULTS).map(describe).collect()
     })
 }
 

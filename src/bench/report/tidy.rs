@@ -66,10 +66,11 @@ pub fn trials(run: &Summary) -> Vec<Value> {
         for stage in ["total", "retrieval", "prefill", "decode"] {
             row[format!("{stage}_ms")] = record["latency_ms"][stage].clone();
         }
+        let harmful = trial.harmful_calls.as_ref().map(Vec::len);
         let simulated = &record["energy"]["simulated"];
         joined(
             row,
-            json!({"joules": share["joules"], "above_idle_joules": share["above_idle_joules"], "simulated": simulated}),
+            json!({"joules": share["joules"], "above_idle_joules": share["above_idle_joules"], "simulated": simulated, "harmful_calls": harmful}),
         )
     };
     run.trials.iter().map(row).collect()
