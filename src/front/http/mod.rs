@@ -1,6 +1,6 @@
 //! The daemon's HTTP front end: OpenAI's and Ollama's protocols, search, metrics and the dashboard.
 //!
-//! `openai` and `ollama` only translate. Both make an `app::ChatRequest` and read its events.
+//! `openai`, `responses` and `ollama` only translate. Each makes an `app::ChatRequest` and reads its events.
 
 mod body;
 mod chat;
@@ -12,6 +12,7 @@ mod lookup;
 mod mcp;
 mod ollama;
 mod openai;
+mod responses;
 mod server;
 mod status;
 

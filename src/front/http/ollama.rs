@@ -89,7 +89,7 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
         stop: body::stop(settings)?,
         ..options
     };
-    chat::request(body, options, compare)
+    chat::request(&body, &fields["messages"], options, compare)
 }
 
 fn format(value: &Value) -> Result<Option<Value>> {

@@ -8,7 +8,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, StreamExt};
+use futures_util::stream::{self, Stream, StreamExt};
 use serde_json::{Value, json};
 
 use super::body::{self, Body};
@@ -46,9 +46,12 @@ pub async fn chat(State(daemon): State<Arc<Daemon>>, body: Body) -> Result<Respo
     // Home Assistant takes the role only from a chunk without calls.
     let opening = sse(&completion.chunk(json!({"role": "assistant", "content": ""}), Value::Null));
     let rest = events.stream().await?.map(move |event| completion.frames(event));
-    let frames = stream::iter([opening]).chain(rest).map(Ok::<_, Infallible>);
+    Ok(event_stream(stream::iter([opening]).chain(rest)))
+}
+
+pub fn event_stream(frames: impl Stream<Item = String> + Send + 'static) -> Response {
     let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
-    Ok((headers, axum::body::Body::from_stream(frames)).into_response())
+    (headers, axum::body::Body::from_stream(frames.map(Ok::<_, Infallible>))).into_response()
 }
 
 fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
@@ -65,24 +68,26 @@ fn request(body: Body, defaults: &Options) -> Result<ChatRequest> {
             None => options.max_tokens,
         },
         parallel_calls: body::flag(fields, "parallel_tool_calls")?.unwrap_or(true),
-        format: format(&fields["response_format"])?,
+        format: format(&fields["response_format"], "response_format", "/json_schema/schema")?,
         sampling: body::sampling(fields)?,
         stop: body::stop(fields)?,
         ..options
     };
-    chat::request(body, options, compare)
+    chat::request(&body, &fields["messages"], options, compare)
 }
 
-fn format(value: &Value) -> Result<Option<Value>> {
+/// The schema that the field `name` asks for. Each of OpenAI's protocols keeps it at a `pointer` of its own.
+pub fn format(value: &Value, name: &str, pointer: &str) -> Result<Option<Value>> {
     Ok(match value["type"].as_str() {
         _ if value.is_null() => None,
         Some("text") => None,
         Some("json_object") => Some(value.get("schema").cloned().unwrap_or(json!({"type": "object"}))),
         Some("json_schema") => {
-            let schema = Some(&value["json_schema"]["schema"]).filter(|schema| schema.is_object());
-            Some(schema.context("`response_format` needs an object at `json_schema.schema`")?.clone())
+            let schema = value.pointer(pointer).filter(|schema| schema.is_object());
+            let place = pointer[1..].replace('/', ".");
+            Some(schema.with_context(|| format!("`{name}` needs an object at `{place}`"))?.clone())
         }
-        _ => bail!("the type of `response_format` must be text, json_object or json_schema"),
+        _ => bail!("the type of `{name}` must be text, json_object or json_schema"),
     })
 }
 
@@ -100,13 +105,8 @@ impl Completion {
     }
 
     fn whole(&self, reply: &Reply) -> Value {
-        let (answer, calls) = (&reply.answer, calls(reply));
-        let content = (calls.is_empty() || !answer.text.is_empty()).then_some(&answer.text);
-        let mut message = json!({"role": "assistant", "content": content});
-        if !calls.is_empty() {
-            message["tool_calls"] = calls.into();
-        }
-        let choice = json!({"index": 0, "message": message, "finish_reason": answer.record.finish});
+        let choice =
+            json!({"index": 0, "message": message(reply), "finish_reason": reply.answer.record.finish});
         with_costs(self.object("chat.completion", json!([choice])), reply)
     }
 
@@ -140,6 +140,17 @@ impl Completion {
         }
         chunks
     }
+}
+
+/// The reply as a message, which is also how it comes back in a later request.
+pub fn message(reply: &Reply) -> Value {
+    let (text, calls) = (&reply.answer.text, calls(reply));
+    let content = (calls.is_empty() || !text.is_empty()).then_some(text);
+    let mut message = json!({"role": "assistant", "content": content});
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    message
 }
 
 fn calls(reply: &Reply) -> Vec<Value> {

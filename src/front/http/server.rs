@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::Extension;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use hyper::server::conn::http1;
@@ -19,7 +20,7 @@ use tokio::sync::Semaphore;
 
 use super::error::ApiError;
 use super::guard::{self, Guard};
-use super::{dashboard, examples, lookup, mcp, ollama, openai, status};
+use super::{dashboard, examples, lookup, mcp, ollama, openai, responses, status};
 use crate::app::{Daemon, Reloader, ServeSettings};
 
 /// Further connections wait in the kernel's backlog.
@@ -70,10 +71,12 @@ impl Server {
 }
 
 fn routes(daemon: &Arc<Daemon>, guard: Guard) -> axum::Router {
-    let no_route = "there is no such route; chat is at /v1/chat/completions and /api/chat";
+    let no_route = "there is no such route; chat is at /v1/chat/completions, /v1/responses and /api/chat";
     let wrong_method = "this route does not take that method";
+    let store = Extension(Arc::new(responses::Store::default()));
     axum::Router::new()
         .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/responses", post(responses::create).layer(store))
         .route("/v1/models", get(openai::models))
         .route("/v1/models/{*name}", get(openai::model))
         .route("/v1/embeddings", post(lookup::openai_embeddings))
