@@ -13,7 +13,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::api::tokio::{Api, ApiBuilder};
 use hf_hub::{Cache, Repo, RepoType};
-use hf_hub_tls::StatusCode;
+use hf_hub_tls::{Response, StatusCode};
 use indicatif::{DecimalBytes, ProgressBar};
 use tokio::time::{sleep, timeout};
 use tracing::info;
@@ -27,6 +27,8 @@ const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A transfer is given up after this many tries in a row that bring nothing new.
 const MAX_FAILED_TRIES: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// The hub counts requests in windows of five minutes.
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(300);
 
 /// A model hub and the local cache of it.
 pub struct Hub {
@@ -42,6 +44,8 @@ pub struct Hub {
 enum Failure {
     /// The network or the hub faltered, and another try may work.
     Transient(anyhow::Error),
+    /// The hub's rate limit is reached, and it may have said for how long.
+    RateLimited(Option<Duration>),
     Permanent(anyhow::Error),
 }
 
@@ -159,6 +163,11 @@ impl Transfer<'_> {
         let (mut most, mut failed_tries) = (size(&self.partial), 0);
         while size(&self.partial) < self.size {
             let error = match self.request_rest().await {
+                Err(Failure::RateLimited(wait)) => {
+                    failed_tries += 1;
+                    wait_out_rate_limit(wait, failed_tries).await?;
+                    continue;
+                }
                 Ok(()) if size(&self.partial) >= self.size => break,
                 Ok(()) => anyhow!("the hub sent {} of {} bytes", size(&self.partial), self.size),
                 Err(Failure::Transient(error)) => error,
@@ -180,7 +189,7 @@ impl Transfer<'_> {
         let mut have = size(&self.partial);
         let request = self.api.client().get(&self.url).header("range", format!("bytes={have}-"));
         let mut response = self.unless_stalled(request.send()).await?;
-        check_status(response.status())?;
+        check_status(&response)?;
         if response.status() != StatusCode::PARTIAL_CONTENT {
             have = 0;
         }
@@ -217,11 +226,36 @@ impl Transfer<'_> {
     }
 }
 
-fn check_status(status: StatusCode) -> Result<(), Failure> {
+async fn wait_out_rate_limit(wait: Option<Duration>, failed_tries: u32) -> Result<()> {
+    let when = wait.map_or("a few minutes".into(), |wait| format!("{} s", wait.as_secs()));
+    ensure!(
+        failed_tries < MAX_FAILED_TRIES && wait.is_none_or(|wait| wait <= MAX_RATE_LIMIT_WAIT),
+        "the hub's rate limit is reached. Try again in {when}, or set HF_TOKEN, which has a limit of its own; \
+         the next pull resumes where this one stopped"
+    );
+    if wait.is_some() {
+        info!("The hub's rate limit is reached; waiting {when}, as it asks");
+    }
+    // The hub rounds its time down to whole seconds.
+    sleep(wait.map_or(RETRY_PAUSE * failed_tries, |wait| wait + Duration::from_secs(1))).await;
+    Ok(())
+}
+
+/// The hub writes `RateLimit: "resolvers";r=0;t=55`, and a mirror may write `Retry-After: 55`.
+fn rate_limit_wait(response: &Response) -> Option<Duration> {
+    let header = |name| response.headers().get(name)?.to_str().ok();
+    let reset = header("ratelimit")
+        .and_then(|limit| limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t=")));
+    reset.or(header("retry-after"))?.trim().parse().ok().map(Duration::from_secs)
+}
+
+fn check_status(response: &Response) -> Result<(), Failure> {
+    let status = response.status();
     let permanent = |advice| Err(Failure::Permanent(anyhow!("the hub answered {status}; {advice}")));
     match status.as_u16() {
         200 | 206 => Ok(()),
-        408 | 429 | 500.. => Err(Failure::Transient(anyhow!("it answered {status}"))),
+        429 => Err(Failure::RateLimited(rate_limit_wait(response))),
+        408 | 500.. => Err(Failure::Transient(anyhow!("it answered {status}"))),
         401 | 403 => permanent("check HF_TOKEN, and that this network allows the model"),
         _ => permanent("check that HF_ENDPOINT has this model at the pinned revision"),
     }

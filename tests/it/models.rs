@@ -25,6 +25,8 @@ enum Reply {
     Held(usize, Receiver<()>),
     Damaged,
     Status(u16),
+    /// Answers 429 with this header.
+    Limited(&'static str),
 }
 
 /// A user with empty caches and the manifest `tiny.toml`, and a hub that gives `replies` and then goes away.
@@ -104,9 +106,15 @@ fn answer(mut stream: TcpStream, request: &str, reply: Reply) -> std::io::Result
         Reply::Whole => (200, WEIGHTS.to_vec()),
         Reply::Damaged => (206, vec![b'x'; rest.len()]),
         Reply::Status(status) => (status, b"no".to_vec()),
+        Reply::Limited(_) => (429, Vec::new()),
         _ => (206, rest.to_vec()),
     };
-    write!(stream, "HTTP/1.1 {status} X\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len())?;
+    let header = if let Reply::Limited(header) = reply { header } else { "server: test" };
+    write!(
+        stream,
+        "HTTP/1.1 {status} X\r\n{header}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+        body.len()
+    )?;
     match reply {
         Reply::Cut(bytes) => stream.write_all(&body[..bytes]),
         Reply::Held(bytes, release) => {
@@ -168,6 +176,19 @@ fn a_dropped_connection_or_a_busy_hub_is_tried_again_from_where_it_stopped() {
     succeeds(&mut scene.pull());
     assert_eq!(scene.starts(), [0, 10, 10, 15]);
     scene.assert_pulled();
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_or_named() {
+    let scene = Scene::new([Reply::Limited("ratelimit: \"resolvers\";r=0;t=1"), Reply::Sound]);
+    let stderr = String::from_utf8(scene.pull().output().unwrap().stderr).unwrap();
+    assert!(stderr.contains("waiting 1 s"), "{stderr}");
+    scene.assert_pulled();
+    fails(
+        &mut Scene::new([Reply::Limited("retry-after: 3600")]).pull(),
+        "Try again in 3600 s, or set HF_TOKEN",
+    );
+    fails(&mut Scene::new([429; 3].map(Reply::Status)).pull(), "rate limit is reached");
 }
 
 #[test]
