@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use super::Values;
-use super::list::{Companion, Item, List, choices, is_array, is_text};
+use super::list::{Companion, Item, List, Unlisted, choices, is_array, is_text};
 use super::mention::{IsAction, Mentions, Positions, Utterance};
 use super::phrase::phrase;
 use crate::base::text::head;
@@ -46,6 +46,7 @@ struct Slot<'a> {
 pub struct Binding<'a> {
     tool: &'a Tool,
     slots: Vec<Slot<'a>>,
+    request: &'a str,
     /// The schema to decode under, in place of the tool's own.
     pub schema: Value,
 }
@@ -66,7 +67,8 @@ impl<'a> Grounding<'a> {
             return None;
         }
         let position = self.messages.iter().rposition(|message| message.role == Role::User);
-        let request = Utterance::new(position.map_or("", |position| &self.messages[position].content));
+        let words = position.map_or("", |position| &self.messages[position].content);
+        let request = Utterance::new(words);
         let own_words = own_words(tool);
         // Particles such as "on" and "up" belong to the verb.
         let is_particle = |stem: &str| stem.len() <= 2 && stem.is_ascii();
@@ -85,7 +87,8 @@ impl<'a> Grounding<'a> {
         }
         let mut unknown = request.unknown_names(&known, &is_action);
         unknown.truncate(MAX_UNKNOWN_NAMES);
-        let mut binding = Binding { tool, slots, schema: tool.grammar_schema().schema.clone() };
+        let mut binding =
+            Binding { tool, slots, request: words, schema: tool.grammar_schema().schema.clone() };
         binding.narrow(&request, &unknown);
         Some(binding)
     }
@@ -179,6 +182,18 @@ impl<'a> Slot<'a> {
         if whole.is_empty() { Utterance::new(text).mentions(&self.allowed, &|_| false).best } else { whole }
     }
 
+    /// Whether `text` stands as the model wrote it, though it names no allowed value.
+    fn passes(&self, text: &str, request: &str) -> bool {
+        let is_ambiguous = !self.mentions.near.is_empty() && !self.mentions.is_contradicted;
+        match self.list.unlisted {
+            Unlisted::Ask => false,
+            Unlisted::PassIfSaid => {
+                !is_ambiguous && !Utterance::new(request).exact_matches(&[phrase(text)]).is_empty()
+            }
+            Unlisted::Pass => true,
+        }
+    }
+
     fn question(&self, written: &str) -> String {
         let mut seen = HashSet::new();
         let near = self.allowed.iter().chain(&self.mentions.near).map(|item| item.value());
@@ -204,7 +219,8 @@ impl Binding<'_> {
     fn narrow(&mut self, request: &Utterance, unknown: &[&str]) {
         let slots = std::mem::take(&mut self.slots);
         let has_target = slots.iter().any(|slot| !slot.allowed.is_empty());
-        for slot in slots.iter().filter(|slot| slot.allowed.len() <= MAX_GRAMMAR_VALUES) {
+        let is_free = |slot: &Slot| slot.list.unlisted == Unlisted::Pass && slot.mentions.best.is_empty();
+        for slot in slots.iter().filter(|slot| slot.allowed.len() <= MAX_GRAMMAR_VALUES && !is_free(slot)) {
             let names = slot.allowed.iter().flat_map(|item| &item.names).map(String::as_str);
             let names: Vec<_> = names.chain(unknown.iter().copied()).flat_map(spellings).collect();
             if !names.is_empty() {
@@ -349,6 +365,9 @@ impl Binding<'_> {
                 }
                 let item =
                     items.first().filter(|first| items.iter().all(|item| item.value() == first.value()));
+                if item.is_none() && slot.passes(text, self.request) {
+                    continue;
+                }
                 let item = item.ok_or_else(|| slot.question(text))?;
                 *value = item.value().into();
                 let is_shared = |with: &&Companion| {

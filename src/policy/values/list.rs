@@ -62,6 +62,19 @@ pub(super) struct List {
     pub selectors: Vec<String>,
     /// The value that is meant when none is spoken.
     pub implied: Option<String>,
+    pub unlisted: Unlisted,
+}
+
+/// What becomes of a call whose value is not among those of the list that the conversation speaks of.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Unlisted {
+    /// It becomes a question.
+    #[default]
+    Ask,
+    /// The list is incomplete, so a value that the user said stands.
+    PassIfSaid,
+    /// No value can do harm, so it stands.
+    Pass,
 }
 
 impl List {

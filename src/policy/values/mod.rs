@@ -17,7 +17,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 
 pub use self::binding::Grounding;
-use self::list::{Item, List, is_text};
+use self::home::Home;
+use self::list::{Item, List, Unlisted, is_text};
 use self::mention::Utterance;
 use super::pattern::Pattern;
 use super::watched::Watched;
@@ -36,7 +37,7 @@ const REFUSES_VALUE: f32 = -0.2;
 pub struct ValueLists {
     files: Vec<Watched<Vec<List>>>,
     /// The lists of the last system prompt, which seldom changes.
-    home: Mutex<Option<(Digest, Arc<Vec<List>>)>>,
+    home: Mutex<Option<(Digest, Home)>>,
 }
 
 impl ValueLists {
@@ -53,7 +54,7 @@ impl ValueLists {
             let key = Digest::of([&prompt.content]);
             let mut home = lock(&self.home);
             home.take_if(|(of, _)| *of != key);
-            lists.push(home.get_or_insert_with(|| (key, Arc::new(home::lists(&prompt.content)))).1.clone());
+            lists.push(home.get_or_insert_with(|| (key, Home::read(&prompt.content))).1.lists(messages));
         }
         Values(lists)
     }
@@ -89,7 +90,8 @@ impl Values {
         let gain =
             |item: &Item, tool, parameter| if item.suits(tool, parameter) { takes } else { REFUSES_VALUE };
         let mut gains = HashMap::<usize, f32>::new();
-        for list in self.lists() {
+        // A tool that takes any value is no better for taking this one.
+        for list in self.lists().filter(|list| list.unlisted != Unlisted::Pass) {
             let named =
                 Utterance::new(request).mentions(&list.items.iter().collect::<Vec<_>>(), &|_| true).best;
             for (position, tool) in catalog.tools().iter().enumerate().filter(|_| !named.is_empty()) {

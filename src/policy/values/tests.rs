@@ -113,6 +113,91 @@ fn a_room_s_devices_of_one_kind_can_be_called_together() {
     assert_eq!(resolved, Ok(json!({"area": "Office", "domain": ["light"]})));
 }
 
+/// A tool of Home Assistant 2026.12 whose `parameters` are all text.
+fn assist_tool(name: &str, parameters: &str) -> Tool {
+    let properties: Value = parameters.split(' ').map(|key| (key, json!({"type": "string"}))).collect();
+    Tool::from_value(&json!({"name": name, "inputSchema": {"properties": properties}})).unwrap()
+}
+
+/// What becomes of `arguments` for `tool`, in a home with `more`.
+fn resolve(tool: &Tool, more: &str, request: &str, mut arguments: Value) -> Result<Value, String> {
+    let messages = [prompt(more), Message::new(Role::User, request)];
+    let values = ValueLists::default().current(&messages);
+    Grounding::new(&values, &|_| false, &messages).bind(tool).unwrap().resolve(&mut arguments)?;
+    Ok(arguments)
+}
+
+#[test]
+fn a_vacuum_cleans_the_area_that_is_said_wherever_it_is_kept() {
+    let tool = assist_tool("vacuum__HassVacuumCleanArea", "area name");
+    let clean = |request, arguments| {
+        resolve(&tool, "- names: Dusty\n  domain: vacuum\n  areas: Hall", request, arguments)
+    };
+    assert_eq!(
+        clean("have dusty clean the kitchen", json!({"area": "kitchen", "name": "dusty"})),
+        Ok(json!({"area": "Kitchen", "name": "Dusty"}))
+    );
+    assert_eq!(clean("send dusty out to clean", json!({"name": "dusty"})), Ok(json!({"name": "Dusty"})));
+    assert_eq!(clean("clean the garage", json!({"area": "Garage"})), Ok(json!({"area": "Garage"})));
+    assert!(clean("clean the garage", json!({"area": "Kitchen"})).is_err());
+    assert!(clean("clean the kitchen", json!({"area": "Kitchen", "name": "Kitchen Fan"})).is_err());
+    let question = clean("clean the bedroom", json!({"area": "bedroom"})).unwrap_err();
+    assert_eq!(question, "Do you mean Bedroom 1 or Bedroom 2?");
+}
+
+#[test]
+fn media_plays_only_on_a_player_that_was_asked_for() {
+    for name in ["media_player__search_media", "media_player__play_media"] {
+        let tool = assist_tool(name, "search_query player_name player_area player_floor");
+        let play = |request, player| resolve(&tool, "", request, json!({"player_name": player}));
+        assert_eq!(
+            play("play jazz on the hall speaker", "hall speaker"),
+            Ok(json!({"player_name": "Hall Speaker", "player_area": "Hall"}))
+        );
+        assert!(play("play jazz on the attic speaker", "Hall Speaker").is_err());
+        assert!(play("play jazz", "Hall Speaker").is_err());
+        assert_eq!(resolve(&tool, "", "play jazz", json!({})), Ok(json!({})));
+    }
+}
+
+#[test]
+fn a_broadcast_is_not_narrowed_to_the_speaker_s_own_area() {
+    let tool = assist_tool("assist_satellite__broadcast", "message area floor");
+    let here = "You are in area Office and all generic commands should target this area.";
+    let broadcast = |request, area| resolve(&tool, here, request, json!({"area": area}));
+    assert_eq!(broadcast("announce lunch in bedroom two", "bedroom two"), Ok(json!({"area": "Bedroom 2"})));
+    assert!(broadcast("announce lunch", "Office").is_err());
+}
+
+#[test]
+fn reading_the_state_takes_listed_names_and_never_needs_a_question() {
+    let tool = assist_tool("homeassistant__GetLiveContext", "name area");
+    assert_eq!(
+        resolve(&tool, "", "is the fan in bedroom two on?", json!({"name": "fan"})),
+        Ok(json!({"name": "Bedroom 2 Fan", "area": "Bedroom 2"}))
+    );
+    let (request, inferred) = ("is it warm in the hall?", json!({"name": "Hall Thermostat"}));
+    assert_eq!(resolve(&tool, "", request, inferred.clone()), Ok(inferred));
+    let messages = [prompt(""), Message::new(Role::User, request)];
+    let values = ValueLists::default().current(&messages);
+    let schema = Grounding::new(&values, &|_| false, &messages).bind(&tool).unwrap().schema;
+    assert_eq!(schema["properties"]["name"], json!({"type": "string"}));
+}
+
+#[test]
+fn a_name_with_a_comma_is_kept_whole() {
+    let tool = assist_tool("intent__HassTurnOff", "name area");
+    let off = |more, request, name| resolve(&tool, more, request, json!({"name": name})).unwrap();
+    let said = "- names: Sconce, north, Wall lamp\n  domain: light";
+    assert_eq!(off(said, "turn off sconce north", "sconce north"), json!({"name": "Sconce, north"}));
+    let pair = "- names: Sconce, north\n  domain: light\n- names: Sconce, south\n  domain: light";
+    assert_eq!(off(pair, "turn off the south sconce", "south sconce"), json!({"name": "Sconce, south"}));
+    let areas = "- names: Heater\n  areas: Loft, east, Studio\n- names: Pump\n  areas: Loft, west";
+    assert_eq!(off(areas, "turn off the heater", "heater")["area"], "Loft, east");
+    let here = "- names: Heater\n  areas: Loft, east\nYou are in area Loft, east and all generic commands";
+    assert_eq!(off(here, "turn off the heater", "heater")["area"], "Loft, east");
+}
+
 #[test]
 fn tools_that_can_take_the_named_entity_are_favoured() {
     let only = |domain| Some(json!({"type": "string", "enum": [domain]}));
