@@ -177,11 +177,11 @@ def ask(*arguments, requests):
 
 
 @contextmanager
-def daemon(folder, *flags, key="none"):
+def daemon(folder, *flags, key="none", port=0, env=None):
     """`shortlist serve`, with its query log and its stderr in `folder`."""
     log = folder / "daemon.stderr"
-    command = [BINARY, "serve", "--listen", "127.0.0.1:0", "--log", folder / "log.sqlite", *flags]
-    with log.open("w") as stderr, process(*command, stderr=stderr) as child:
+    command = [BINARY, "serve", "--listen", f"127.0.0.1:{port}", "--log", folder / "log.sqlite", *flags]
+    with log.open("w") as stderr, process(*command, stderr=stderr, env=ENV | (env or {})) as child:
         eventually(lambda: child.poll() is not None or re.search(r"listening on \S+\n", log.read_text()))
         assert child.poll() is None, log.read_text()
         url = re.search(r"listening on (\S+)", log.read_text())[1]
@@ -225,8 +225,9 @@ class ScriptedModel(ThreadingHTTPServer):
     A reply is a status, headers and body, or a list of chunks, among which a function is called instead.
     """
 
-    def __init__(self):
+    def __init__(self, is_ollama=False):
         super().__init__(("127.0.0.1", 0), ScriptedReply)
+        self.is_ollama = is_ollama
         self.script, self.requests, self.headers, self.fetched = [], [], [], []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -242,7 +243,12 @@ class ScriptedModel(ThreadingHTTPServer):
 class ScriptedReply(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.fetched.append(self.path)
-        self.whole(200, {}, {"data": [{"id": "large"}, {"id": "larger"}]})
+        if self.path == "/api/version" and self.server.is_ollama:
+            self.whole(200, {}, {"version": "0.24.0"})
+        elif self.path == "/v1/models":
+            self.whole(200, {}, {"data": [{"id": "large"}, {"id": "larger"}]})
+        else:
+            self.whole(404, {}, {})
 
     def do_POST(self):
         self.server.requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import jsonschema
 import ollama
 import openai
 import pytest
@@ -193,6 +194,43 @@ def test_errors_are_passed_on(scripted, reply, status, cause):
         chat(served)
     assert raised.value.status_code == status and cause in raised.value.message
     assert raised.value.response.headers.get("retry-after") == ("7" if status == 429 else None)
+
+
+def test_the_penalty_has_both_servers_names_and_unreported_figures_are_named(scripted):
+    model, served = scripted
+    usage = {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 9}}
+    model.script = [[chunk({"reasoning": "Let me see"}), chunk({}, "length"), usage]]
+    cached, thinking = chat(served, extra_body={"repeat_penalty": 1.1}).shortlist["warnings"][-2:]
+    assert "what it had cached" in cached and "token limit on thinking" in thinking
+    sent = model.requests[-1]
+    assert sent["repeat_penalty"] == sent["repetition_penalty"] == 1.1 and "reasoning_effort" not in sent
+
+
+def test_ollama_is_shown_the_bounds_and_held_to_a_required_call(tmp_path):
+    speed = {"type": "integer", "description": "Percent.", "minimum": 0, "maximum": 100}
+    parameters = {
+        "properties": {"speed": speed, "way": {"$ref": "#/$defs/way"}},
+        "$defs": {"way": {"enum": ["left", "right"]}},
+    }
+    tools = [{"type": "function", "function": {"name": "drive", "parameters": parameters}}, function("wait")]
+    call = {"name": "drive", "arguments": {"speed": 5, "way": "left"}}
+    with ScriptedModel(is_ollama=True) as model, daemon(tmp_path, "--upstream", model.url) as served:
+        model.script = [says("Hello"), says(json.dumps(call)[:9], json.dumps(call)[9:])]
+        assert chat(served, tools=tools).choices[0].message.content == "Hello"
+        deltas = [
+            part.choices[0].delta for part in chat(served, tools=tools, tool_choice="required", stream=True)
+        ]
+    [made] = [made.function for delta in deltas for made in delta.tool_calls or []]
+    assert {"name": made.name, "arguments": json.loads(made.arguments)} == call
+    assert not any(delta.content for delta in deltas)
+
+    free, required = model.requests
+    shown = free["tools"][0]["function"]["parameters"]["properties"]["speed"]["description"]
+    assert (shown, free["reasoning_effort"]) == ("Percent. (minimum: 0, maximum: 100)", "none")
+    assert "response_format" not in free and model.fetched.count("/api/version") == 1
+    allows = jsonschema.Draft202012Validator(required["response_format"]["json_schema"]["schema"]).is_valid
+    assert allows(call) and allows({"name": "wait", "arguments": {}})
+    assert not any(allows(call | {"arguments": wrong}) for wrong in [{"speed": 101}, {"way": "up"}])
 
 
 def test_the_full_list_can_be_compared(scripted):

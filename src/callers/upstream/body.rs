@@ -65,6 +65,8 @@ fn add_sampling(body: &mut Value, sampling: &Sampling) {
             ("top_k", sampling.top_k.into()),
             ("min_p", number(sampling.min_p)),
             ("repeat_penalty", number(sampling.repeat_penalty)),
+            // vLLM's name for it. It and llama-server each ignore the other's.
+            ("repetition_penalty", number(sampling.repeat_penalty)),
             ("frequency_penalty", number(sampling.frequency_penalty)),
             ("presence_penalty", number(sampling.presence_penalty)),
             ("seed", sampling.seed.into()),

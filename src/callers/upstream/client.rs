@@ -19,12 +19,20 @@ pub struct Client {
     key: Option<String>,
     settings: Settings,
     first_model: OnceCell<String>,
+    is_ollama: OnceCell<bool>,
 }
 
 impl Client {
     pub fn new(base: Url, settings: &Settings) -> anyhow::Result<Self> {
         let (client, key) = (http::client(&base)?, settings.key()?);
-        Ok(Self { client, base, key, settings: settings.clone(), first_model: OnceCell::new() })
+        Ok(Self {
+            client,
+            base,
+            key,
+            settings: settings.clone(),
+            first_model: OnceCell::new(),
+            is_ollama: OnceCell::new(),
+        })
     }
 
     pub fn origin(&self) -> String {
@@ -58,6 +66,19 @@ impl Client {
         }
     }
 
+    /// Only Ollama has this route beside `/v1`. The first answer of a server that is up is remembered.
+    pub async fn is_ollama(&self) -> Result<bool, RouteError> {
+        let ask = async || {
+            let response = self.reach(self.client.get(self.url("../api/version"))).await?;
+            if response.status().is_server_error() {
+                return Err(None);
+            }
+            let body: Value = serde_json::from_slice(&self.read(response).await?).unwrap_or_default();
+            Ok(body["version"].is_string() && body["shortlist"].is_null())
+        };
+        self.is_ollama.get_or_try_init(ask).await.copied().or_else(|error| error.map_or(Ok(false), Err))
+    }
+
     pub async fn chat(&self, body: &Value) -> Result<Response, RouteError> {
         self.send(self.client.post(self.url("chat/completions")).json(body)).await
     }
@@ -68,12 +89,16 @@ impl Client {
         url
     }
 
-    async fn send(&self, mut request: RequestBuilder) -> Result<Response, RouteError> {
+    async fn reach(&self, mut request: RequestBuilder) -> Result<Response, RouteError> {
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }
         let unreachable = |error| faulty(&format!("cannot be reached at {}", self.origin()), error);
-        let response = self.patiently(request.send()).await?.map_err(unreachable)?;
+        self.patiently(request.send()).await?.map_err(unreachable)
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response, RouteError> {
+        let response = self.reach(request).await?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

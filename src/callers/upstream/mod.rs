@@ -2,6 +2,7 @@
 
 mod body;
 mod client;
+mod ollama;
 mod reply;
 mod settings;
 
@@ -53,8 +54,14 @@ impl Upstream {
         let cancel = control.cancel.clone();
         let exchange = async {
             let model = self.client.model(named).await?;
-            let response = self.client.chat(&body::chat(&model, task, menu, must_call)).await?;
-            let mut proposal = Reply::receive(&self.client, response, control).await?.proposal(menu);
+            let mut body = body::chat(&model, task, menu, must_call);
+            let call_is_text = self.client.is_ollama().await? && ollama::adapt(&mut body);
+            let response = self.client.chat(&body).await?;
+            let reply = match call_is_text {
+                true => Reply::receive(&self.client, response, &mut Control::default()).await?.text_as_call(),
+                false => Reply::receive(&self.client, response, control).await?,
+            };
+            let mut proposal = reply.proposal(menu);
             (proposal.record.model, proposal.record.upstream) =
                 (model, Some(Remote::at(self.client.origin())));
             Ok(proposal)

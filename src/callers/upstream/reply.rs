@@ -3,7 +3,7 @@
 use futures_util::StreamExt;
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Response, StatusCode};
-use serde_json::Value;
+use serde_json::{Value, json};
 use sse_stream::SseStream;
 
 use super::body::wire_name;
@@ -18,6 +18,7 @@ pub struct Reply {
     text: String,
     calls: Vec<PartialCall>,
     finish_reason: Option<String>,
+    has_reasoned: bool,
     usage: Value,
     /// Only llama-server sends these.
     timings: Value,
@@ -93,6 +94,8 @@ impl Reply {
             control.send(text);
             self.text += text;
         }
+        let is_written = |key: &&str| delta[key].as_str().is_some_and(|text| !text.is_empty());
+        self.has_reasoned |= ["reasoning", "reasoning_content"].iter().any(is_written);
         delta["tool_calls"].as_array().into_iter().flatten().for_each(|part| self.add_call(part));
         if let Some(reason) = choice["finish_reason"].as_str() {
             self.finish_reason = Some(reason.into());
@@ -123,6 +126,15 @@ impl Reply {
         }
     }
 
+    /// Reads the text as a call's `name` and `arguments`, unless the server has read it so already.
+    pub fn text_as_call(mut self) -> Self {
+        let function: Value = serde_json::from_str(&std::mem::take(&mut self.text)).unwrap_or_default();
+        if self.calls.is_empty() && function["name"].is_string() {
+            self.add_call(&json!({"function": function}));
+        }
+        self
+    }
+
     /// The reply, with the figures that the server reported.
     pub fn proposal(self, menu: &Menu) -> Proposal {
         let calls = self.calls.iter().map(|call| call.proposed(menu)).collect();
@@ -131,6 +143,9 @@ impl Reply {
         proposal.note_menu(menu, proposal.record.prompt_tokens);
         if self.finish_reason.as_deref() == Some("length") {
             proposal.note_cut_off(!self.calls.is_empty());
+            if self.has_reasoned && self.text.is_empty() {
+                proposal.record.warnings.push("the upstream model spent the token limit on thinking".into());
+            }
         }
         Proposal { text: Some(self.text), ..proposal }
     }
@@ -138,13 +153,17 @@ impl Reply {
     fn report(&self, record: &mut Record) {
         let count = |value: &Value| value.as_u64().map(|count| count.min(u32::MAX.into()) as usize);
         let (usage, timings) = (&self.usage, &self.timings);
+        let cached = count(&usage["prompt_tokens_details"]["cached_tokens"]).or(count(&timings["cache_n"]));
         if count(&usage["prompt_tokens"]).is_none() {
             record.warnings.push("the upstream server reported no token counts".into());
+        } else if cached.is_none() {
+            record
+                .warnings
+                .push("the upstream server did not say what it had cached, so that counts as 0".into());
         }
         record.call_format = "openai".into();
         record.prompt_tokens = count(&usage["prompt_tokens"]).unwrap_or(0);
         record.completion_tokens = count(&usage["completion_tokens"]).unwrap_or(0);
-        let cached = count(&usage["prompt_tokens_details"]["cached_tokens"]).or(count(&timings["cache_n"]));
         record.cached_tokens = cached.unwrap_or(0);
         record.evaluated_tokens =
             record.prompt_tokens.saturating_sub(record.cached_tokens) + record.completion_tokens;
