@@ -100,11 +100,15 @@ impl Daemon {
             .request_tools
             .offer(list, served.without_client_tools, served.beside_client_tools, toolset, &ticket)
             .await?;
-        let (daemon, arrived, texts) = (self.clone(), ticket.arrived, sender.clone());
+        let (daemon, arrived, texts, previews) =
+            (self.clone(), ticket.arrived, sender.clone(), sender.clone());
         let job = Job {
             cancel: ticket.cancel.clone(),
             compare: if chat.compare { Compare::Warmed } else { Compare::No },
             on_text: Some(Arc::new(move |text| _ = texts.send(Ok(ChatEvent::Text(text.into()))))),
+            on_preview: Some(Arc::new(move |answer| {
+                _ = previews.send(Ok(ChatEvent::Preview(answer.clone().into())))
+            })),
             ..job
         };
         tokio::spawn(async move {

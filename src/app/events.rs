@@ -6,10 +6,13 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::error::Error;
 use super::queue::Ticket;
 use super::reply::Reply;
+use crate::router::Answer;
 
 pub enum ChatEvent {
     /// The next piece of the reply's text.
     Text(String),
+    /// The answer, while its comparison with the full list is still to come.
+    Preview(Box<Answer>),
     /// The last event, unless an error is.
     Done(Box<Reply>),
 }
@@ -44,7 +47,7 @@ impl ChatEvents {
         let step = |events: Option<Self>| async {
             let mut events = events?;
             let event = events.next().await;
-            let rest = matches!(event, Ok(ChatEvent::Text(_))).then_some(events);
+            let rest = matches!(event, Ok(ChatEvent::Text(_) | ChatEvent::Preview(_))).then_some(events);
             Some((event, rest))
         };
         let (first, rest) = step(Some(self)).await.ok_or(Error::Stopping)?;

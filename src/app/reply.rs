@@ -29,6 +29,8 @@ pub struct Job {
     pub compare: Compare,
     /// Gets the reply's text as it is decoded.
     pub on_text: Option<Arc<OnText>>,
+    /// Gets the answer before it is compared.
+    pub on_preview: Option<Arc<OnPreview>>,
     /// The names of tools that the client brought. Their calls are returned, whatever a server offers.
     pub clients_tools: HashSet<String>,
     /// Asks a person about each call that no `--allow` rule names. Without it, such a call is refused.
@@ -36,6 +38,7 @@ pub struct Job {
 }
 
 type OnText = dyn Fn(&str) + Send + Sync;
+type OnPreview = dyn Fn(&Answer) + Send + Sync;
 
 pub struct Reply {
     pub answer: Answer,

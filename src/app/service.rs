@@ -48,6 +48,7 @@ impl Service {
         let step = |request| self.step(toolbox.clone(), request, job);
         let (mut reply, turns) = self.carry_out(toolbox.catalog(), request, job, step).await?;
         if job.compare != Compare::No {
+            job.on_preview.iter().for_each(|on_preview| on_preview(&reply.answer));
             let (toolbox, request, cancel) = (toolbox.clone(), request.clone(), job.cancel.clone());
             let (mut short, warm) = (reply.answer, job.compare == Compare::Warmed);
             let both = move |router: &mut _| {

@@ -7,7 +7,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use serde::Serialize;
 
 use crate::base::sync::lock;
-use crate::router::Record;
+use crate::router::{Prefix, Record};
 
 const RECENT: usize = 60;
 /// Clients choose tools' names, and each name is a series in Prometheus. Later names go uncounted.
@@ -44,6 +44,8 @@ pub struct Compared {
 pub struct Cost {
     /// Without time in the queue.
     pub latency_ms: f64,
+    /// The requests whose tools were not cached.
+    pub cold: u64,
     /// Over the requests that have a figure on both sides.
     pub joules: Option<f64>,
 }
@@ -116,6 +118,7 @@ impl Stats {
         let both_measured = short.energy.is_some() && full.energy.is_some();
         for (cost, record) in [(&mut compared.shortlist, short), (&mut compared.full, full)] {
             cost.latency_ms += record.latency_ms.total - record.latency_ms.queue;
+            cost.cold += u64::from(record.prefix == Prefix::Cold);
             if let Some(energy) = record.energy.as_ref().filter(|_| both_measured) {
                 *cost.joules.get_or_insert(0.0) += energy.joules;
             }

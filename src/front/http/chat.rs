@@ -5,20 +5,17 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::error::ApiError;
+use super::open_webui;
 use crate::app::{ChatRequest, Reply, ToolList};
-use crate::chat::{Conversation, parse_messages};
+use crate::chat::parse_messages;
 use crate::router::{Options, Request, ToolChoice};
-
-/// How Open WebUI opens its requests for titles, tags and follow-ups.
-const SIDE_TASK: &str = "### Task:";
 
 /// The request in `body`. `messages` and `options` are what its protocol has made of its own fields.
 pub fn request(body: &Body, messages: &Value, mut options: Options, compare: bool) -> Result<ChatRequest> {
-    let conversation: Conversation = parse_messages(messages)?.into_iter().collect();
+    let conversation = open_webui::with_documents_apart(parse_messages(messages)?.into_iter().collect());
     let (choice, tools) = choice_and_tools(body)?;
     let has_tools = tools.is_some();
-    let is_side_task =
-        !has_tools && conversation.new_request().is_some_and(|words| words.starts_with(SIDE_TASK));
+    let is_side_task = !has_tools && open_webui::is_side_task(&conversation);
     let wants_text = choice.is_none() && (is_side_task || !has_tools && options.format.is_some());
     options.tool_choice = choice.unwrap_or_default();
     options.model = body.fields["model"].as_str().map(String::from);

@@ -109,6 +109,8 @@ pub async fn guard(
     next: Next,
 ) -> Response {
     let uri = request.uri().clone();
+    // This is how the dashboard learns that a key is needed.
+    let is_probe = uri.path() == "/v1/stats" && !request.headers().contains_key(header::AUTHORIZATION);
     let (outcome, foreign) = match guard.check_source(request.headers()) {
         Err(error) => (Err(error), None),
         Ok(Some(origin)) if request.method() == Method::OPTIONS => (Ok(preflight(&request)), Some(origin)),
@@ -116,7 +118,9 @@ pub async fn guard(
     };
     let mut response = outcome.unwrap_or_else(IntoResponse::into_response);
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        daemon.recorder.stats.count_error(error.code);
+        if !is_probe || response.status() != StatusCode::UNAUTHORIZED {
+            daemon.recorder.stats.count_error(error.code);
+        }
         response = error.response(uri.path());
     }
     let headers = response.headers_mut();
@@ -140,7 +144,7 @@ async fn serve(guard: &Guard, request: Request, next: Next) -> Result<Response, 
 fn preflight(request: &Request) -> Response {
     let mut response = StatusCode::NO_CONTENT.into_response();
     let headers = response.headers_mut();
-    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
     if let Some(asked) = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
     }

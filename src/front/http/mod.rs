@@ -11,6 +11,7 @@ mod guard;
 mod lookup;
 mod mcp;
 mod ollama;
+mod open_webui;
 mod openai;
 mod responses;
 mod server;

@@ -117,6 +117,11 @@ impl Completion {
     fn frames(&self, event: Event) -> String {
         match event {
             Ok(ChatEvent::Text(text)) => sse(&self.chunk(json!({"content": text}), Value::Null)),
+            Ok(ChatEvent::Preview(answer)) => {
+                let mut chunk = self.chunk(json!({}), Value::Null);
+                chunk["shortlist_preview"] = json!(answer);
+                sse(&chunk)
+            }
             Ok(ChatEvent::Done(reply)) => {
                 self.ending(&reply).iter().map(sse).collect::<String>() + "data: [DONE]\n\n"
             }

@@ -50,6 +50,7 @@ fn the_key_host_and_origin_are_checked() {
     }
     let preflight = Reply::read(daemon.send(&format!("OPTIONS {CHAT}"), &["Origin: http://ui.test"], ""));
     assert!(preflight.status == 204 && preflight.head.contains("allow-origin: http://ui.test"));
+    assert!(preflight.head.to_lowercase().contains("allow-methods: get, post, delete"));
 }
 
 #[test]

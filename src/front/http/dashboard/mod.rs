@@ -3,13 +3,18 @@
 use axum::http::header;
 use axum::routing::get;
 
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Path, content type and content.
-const ASSETS: [(&str, &str, &str); 3] = [
+const ASSETS: [(&str, &str, &str); 7] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/dashboard.css", "text/css; charset=utf-8", include_str!("dashboard.css")),
-    ("/dashboard.js", "text/javascript; charset=utf-8", include_str!("dashboard.js")),
+    ("/dashboard.js", SCRIPT, include_str!("dashboard.js")),
+    ("/api.js", SCRIPT, include_str!("api.js")),
+    ("/dom.js", SCRIPT, include_str!("dom.js")),
+    ("/figures.js", SCRIPT, include_str!("figures.js")),
+    ("/trial.js", SCRIPT, include_str!("trial.js")),
 ];
-/// The script sets only text. This policy has the browser refuse anything else.
+/// The scripts set only text. This policy has the browser refuse anything else.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";

@@ -88,6 +88,7 @@ impl Output {
     pub fn frames(&mut self, event: Event) -> String {
         match event {
             Ok(ChatEvent::Text(text)) => self.text(&text),
+            Ok(ChatEvent::Preview(_)) => String::new(),
             Ok(ChatEvent::Done(reply)) => self.ending(&reply),
             Err(error) => self.failure(&error.into()),
         }
