@@ -3,13 +3,14 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 
 use super::serve_settings::ServeSettings;
+use crate::base::document::{self, Header};
+use crate::base::paths;
 use crate::base::settings::{Usage, list_or, one_or_many};
-use crate::base::{paths, text};
 use crate::callers::UpstreamSettings;
 use crate::llm::{DeviceChoice, KvType};
 use crate::machine::scheduling::Cpus;
@@ -18,7 +19,7 @@ use crate::policy::{Phrase, Scopes, Threshold};
 use crate::router::Strategy;
 
 /// The version of the config file's format.
-const VERSION: i64 = 1;
+const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_THREADS: usize = 512;
 
@@ -130,7 +131,7 @@ pub struct Config {
     #[arg(skip)]
     pub(super) decode_tokens_per_s: Option<f32>,
     #[arg(skip)]
-    version: Option<i64>,
+    version: Option<u32>,
 }
 
 impl Config {
@@ -146,24 +147,28 @@ impl Config {
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let source = text::read_text(path, MAX_FILE_BYTES)?;
+        let source = document::read(path, MAX_FILE_BYTES)?;
         let named = || format!("in the config file {}", path.display());
-        // The version comes first: a newer file's unknown keys are not the cause to report.
-        let table: toml::Table = source.parse().with_context(named)?;
-        if let Some(version) = table.get("version").and_then(toml::Value::as_integer).filter(|&v| v > VERSION)
-        {
-            bail!("{} has version {version}, and this shortlist reads up to {VERSION}", path.display());
-        }
-        let mut config: Self = toml::from_str(&source).with_context(named)?;
+        document::from_toml::<Header>(&source).with_context(named)?.check(path, VERSION)?;
+        let config = document::from_toml(&source).map_err(|error| misplaced_key(&source).unwrap_or(error));
+        let mut config: Self = config.with_context(named)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        let lists = [&mut config.tools, &mut config.values, &mut config.examples, &mut config.overlay, &mut config.mcp.files];
+        let lists = [
+            &mut config.tools,
+            &mut config.values,
+            &mut config.examples,
+            &mut config.overlay,
+            &mut config.mcp.files,
+        ];
         let (serve, upstream) = (&mut config.serve, &mut config.upstream);
         let singles =
             [&mut config.sysfs_root, &mut upstream.key_file, &mut serve.api_key_file, &mut serve.log];
         let files = lists.into_iter().flatten().chain(singles.into_iter().flatten());
-        files.for_each(|path| *path = folder.join(&path));
-        for model in config.model.iter_mut().filter(|model| folder.join(model).is_file()) {
-            *model = folder.join(&model).to_string_lossy().into();
+        let located = |path: &Path| folder.join(paths::expand_home(path));
+        files.for_each(|path| *path = located(path));
+        let models = config.model.iter_mut().chain(&mut config.embedder);
+        for model in models.filter(|model| located(model.as_ref()).is_file()) {
+            *model = located(model.as_ref()).to_string_lossy().into();
         }
         config.config = Some(path.into());
         Ok(config)
@@ -218,4 +223,29 @@ impl Config {
         }
         Ok(())
     }
+}
+
+/// Says where a key belongs, if the file has it under the wrong heading.
+fn misplaced_key(source: &str) -> Option<anyhow::Error> {
+    let top: toml::Table = source.parse().ok()?;
+    let is_read = |heading: &str, key: &String, value: &toml::Value| {
+        let setting = toml::Table::from_iter([(key.clone(), value.clone())]);
+        let file = if heading.is_empty() {
+            setting
+        } else {
+            [(heading.into(), setting.into())].into_iter().collect()
+        };
+        document::from_toml::<Config>(&file.to_string()).is_ok()
+    };
+    let headings = ["", "serve", "scopes", "mcp", "upstream"];
+    headings.into_iter().find_map(|heading| {
+        let table = if heading.is_empty() { &top } else { top.get(heading)?.as_table()? };
+        let mut unread = table.iter().filter(|(key, value)| !is_read(heading, key, value));
+        unread.find_map(|(key, value)| {
+            match headings.into_iter().find(|other| is_read(other, key, value))? {
+                "" => Some(anyhow!("`{key}` belongs at the top, before any heading such as [{heading}]")),
+                other => Some(anyhow!("`{key}` belongs under the heading [{other}]")),
+            }
+        })
+    })
 }

@@ -3,7 +3,7 @@
 //! Whatever a request leaves in memory is bounded, and no request can stop the daemon.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc;
@@ -25,6 +25,9 @@ use crate::router::{Answer, Request, RouteError, Strategy, ToolChoice, Toolbox};
 
 /// The most searches and embedding requests in progress or waiting.
 const MAX_LOOKUPS: usize = 32;
+/// How long an answer waits for its entry in the log. A fixed phrase may be an emergency stop, so it waits less.
+const LOG_PATIENCE: Duration = Duration::from_secs(1);
+const PHRASE_LOG_PATIENCE: Duration = Duration::from_millis(50);
 
 pub struct Daemon {
     pub service: Service,
@@ -85,7 +88,8 @@ impl Daemon {
             own.map(ToolList::names).transpose().map_err(Error::bad_request)?.unwrap_or_default();
         let job = Job { clients_tools, ..Job::default() };
         if let Some(reply) = self.phrase(&chat, &job).await? {
-            self.recorder.record(&reply, &chat.request.conversation, chat.tools.as_ref());
+            let entry = self.recorder.record(&reply, &chat.request.conversation, chat.tools.as_ref());
+            entry.written_within(PHRASE_LOG_PATIENCE).await;
             let text = Some(reply.answer.text.clone()).filter(|text| !text.is_empty());
             text.map(ChatEvent::Text).into_iter().for_each(|event| _ = sender.send(Ok(event)));
             _ = sender.send(Ok(ChatEvent::Done(reply.into())));
@@ -144,17 +148,17 @@ impl Daemon {
             Request { conversation: self.hidden.restore(history), options: chat.request.options.clone() };
         let log = |reply: &mut Reply| {
             account(&mut reply.answer, offered, started - arrived);
-            self.recorder.record(reply, history, chat.tools.as_ref());
+            self.recorder.record(reply, history, chat.tools.as_ref()).written_within(LOG_PATIENCE)
         };
-        let (mut reply, turns) = self.service.answer(toolbox, &request, job).await.inspect_err(|error| {
-            if let Error::AfterCalls { so_far, .. } = error {
-                log(&mut Reply::new(*so_far.clone(), toolbox.catalog()));
-            }
-        })?;
+        let outcome = self.service.answer(toolbox, &request, job).await;
+        if let Err(Error::AfterCalls { so_far, .. }) = &outcome {
+            log(&mut Reply::new(*so_far.clone(), toolbox.catalog())).await;
+        }
+        let (mut reply, turns) = outcome?;
         if reply.executed.is_some() {
             self.hidden.keep(history, &reply, turns);
         }
-        log(&mut reply);
+        log(&mut reply).await;
         let is_shortened = !reply.answer.record.menu.is_empty()
             && request.options.strategy != Strategy::Full
             && !matches!(request.options.tool_choice, ToolChoice::Named(_));
@@ -186,7 +190,7 @@ impl Daemon {
 }
 
 /// Adds what the request cost in the time `before` it reached the service.
-fn account(answer: &mut Answer, offered: &ResolvedTools, mut before: std::time::Duration) {
+fn account(answer: &mut Answer, offered: &ResolvedTools, mut before: Duration) {
     let record = &mut answer.record;
     record.warnings.splice(..0, offered.warnings.iter().cloned());
     record.latency_ms.total += millis(before);

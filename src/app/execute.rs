@@ -13,7 +13,9 @@ use crate::chat::{Call, Conversation, Message, Role};
 use crate::machine::measure::{self, Meter, Reading};
 use crate::mcp::Pool;
 use crate::mcp::result::{self, CallError};
-use crate::router::{Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice, is_failure};
+use crate::router::{
+    Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice, is_failure,
+};
 
 const REPEATED: &str = "Error: this same call was made before, and is not repeated";
 const REFUSED: &str = "Error: the user has not allowed this call, so it was not made";
@@ -154,7 +156,11 @@ impl<'a> Execution<'a> {
         let (earlier, just_made) = self.executed.split_at(self.executed.len() - in_this_step);
         let find = |call: &Call| self.catalog.find(&call.name, call.server.as_deref());
         let made = earlier.iter().chain(just_made.last()).map(|executed| &executed.call);
-        if history.calls_made().chain(made).any(|old| find(old) == find(call) && old.arguments == call.arguments) {
+        if history
+            .calls_made()
+            .chain(made)
+            .any(|old| find(old) == find(call) && old.arguments == call.arguments)
+        {
             return Some((Outcome::Repeated, REPEATED));
         }
         let has_failed = |step: &Executed| {

@@ -1,20 +1,25 @@
 //! The log of records: one SQLite file, with a version and a size beyond which the oldest rows go.
 //!
-//! It is written through a write-ahead log, so a crash loses at most the last rows, and it can be read
-//! while the daemon runs.
+//! It is written through a write-ahead log, so a killed daemon loses no row, a power cut loses at most the last
+//! ones, and it can be read while the daemon runs. Damage costs only the rows that it has hit.
 
-use std::ffi::OsString;
+mod rows;
+
 use std::fs;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rusqlite::{Connection, ErrorCode, OpenFlags, params};
+use rusqlite::{Connection, OpenFlags, Row, ffi, params};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tracing::warn;
 
+use self::rows::is_damage;
 use super::tool_list::ToolList;
+use crate::base::paths;
+use crate::machine::measure::Energy;
 use crate::router::Record;
 
 const VERSION: i64 = 1;
@@ -23,6 +28,8 @@ const APPLICATION_ID: i64 = 0x5348_4c47;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// A full log drops this share of its rows at once, so that it does not drop one for each that it takes.
 const TRIM_DIVISOR: i64 = 10;
+/// The write-ahead log is moved into the file when it has this many pages.
+const CHECKPOINT_PAGES: i64 = 256;
 
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS entries (
@@ -99,7 +106,8 @@ fn check_format(database: &Connection, path: &Path) -> Result<()> {
 pub(super) struct Writer {
     path: PathBuf,
     max_bytes: u64,
-    database: Option<Connection>,
+    /// With the inode of its file, which may be deleted or set aside meanwhile.
+    database: Option<(Connection, u64)>,
 }
 
 impl Writer {
@@ -107,8 +115,16 @@ impl Writer {
         Self { path, max_bytes, database: None }
     }
 
+    /// Reads the whole file once, since appending would never meet damage in its middle.
     pub fn open(&mut self) -> Result<()> {
-        self.write(|_| Ok(()))
+        self.write(|database| {
+            let verdict: String = database.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            ensure!(
+                verdict == "ok",
+                rusqlite::Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_CORRUPT), None)
+            );
+            Ok(())
+        })
     }
 
     pub fn append(&mut self, entry: &Entry, tools: Option<&ToolList>) -> Result<()> {
@@ -131,22 +147,47 @@ impl Writer {
         self.write(|database| Ok(database.execute(update, (id, &json)).map(drop)?))
     }
 
+    pub fn set_energy(&mut self, id: &str, energy: Option<&Energy>) -> Result<()> {
+        let update = "UPDATE entries SET entry = json_set(entry, '$.record.energy', json(?2)) WHERE id = ?1";
+        let json = serde_json::to_string(&energy)?;
+        self.write(|database| Ok(database.execute(update, (id, &json)).map(drop)?))
+    }
+
+    /// Does the slow work that a write leaves: it drops old rows, and waits for the disk.
+    pub fn tidy(&mut self) -> Result<()> {
+        let max_bytes = self.max_bytes;
+        self.write(|database| trim(database, max_bytes))?;
+        let Some((database, _)) = &self.database else { return Ok(()) };
+        let waiting = |row: &Row| Ok(row.get::<_, i64>(1)? - row.get::<_, i64>(2)?);
+        if database.query_row("PRAGMA wal_checkpoint(NOOP)", [], waiting)? >= CHECKPOINT_PAGES {
+            // The first write after a checkpoint waits for the disk too, so it is made here.
+            database
+                .execute_batch(&format!("PRAGMA wal_checkpoint(PASSIVE); PRAGMA user_version = {VERSION}"))?;
+        }
+        Ok(())
+    }
+
     fn write(&mut self, change: impl Fn(&Connection) -> Result<()>) -> Result<()> {
         match self.attempt(&change) {
-            Err(error) if is_damage(&error) => self.set_aside().and_then(|()| self.attempt(&change)),
+            Err(error) if is_damage(&error) => self.start_anew().and_then(|()| self.attempt(&change)),
             outcome => outcome,
         }
         .with_context(|| format!("cannot write the log {}", self.path.display()))
     }
 
-    fn attempt(&mut self, change: &impl Fn(&Connection) -> Result<()>) -> Result<()> {
-        let kept = self.database.take().filter(|_| self.path.exists());
-        let mut database = kept.map_or_else(|| self.connect(), Ok)?;
+    fn attempt(&mut self, change: impl FnOnce(&Connection) -> Result<()>) -> Result<()> {
+        let inode = || self.path.metadata().map(|file| file.ino());
+        let (mut database, inode) = match self.database.take() {
+            Some(kept) if inode().is_ok_and(|inode| inode == kept.1) => kept,
+            stale => {
+                drop(stale);
+                (self.connect()?, inode()?)
+            }
+        };
         let transaction = database.transaction()?;
         change(&transaction)?;
-        trim(&transaction, self.max_bytes)?;
         transaction.commit()?;
-        self.database = Some(database);
+        self.database = Some((database, inode));
         Ok(())
     }
 
@@ -159,29 +200,28 @@ impl Writer {
         check_format(&database, &self.path)?;
         database.execute_batch(&format!(
             "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-             PRAGMA wal_autocheckpoint = 64; PRAGMA journal_size_limit = 262144; PRAGMA cache_size = -256;
+             PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = 2097152; PRAGMA cache_size = -256;
              PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}; {SCHEMA}"
         ))?;
         Ok(database)
     }
 
-    /// Keeps a damaged file for whoever wants to recover it, and never over an earlier one.
-    fn set_aside(&self) -> Result<()> {
-        let aside = format!(".damaged-{}", jiff::Timestamp::now().as_second());
-        let named =
-            |suffix: &str| PathBuf::from(OsString::from_iter([self.path.as_os_str(), suffix.as_ref()]));
-        fs::rename(&self.path, named(&aside))?;
+    /// Sets a damaged file aside, and begins a new one with the rows that can still be read.
+    fn start_anew(&mut self) -> Result<()> {
+        let aside = paths::set_aside(&self.path)?;
         for side in ["-wal", "-shm"] {
-            _ = fs::rename(named(side), named(&format!("{aside}{side}")));
+            _ = fs::rename(paths::with_suffix(&self.path, side), paths::with_suffix(&aside, side));
         }
-        tracing::warn!("the log was damaged, and is kept as {}", named(&aside).display());
+        let mut kept = 0;
+        let copied =
+            self.attempt(|database| Reader::open(&aside)?.copy_to(database).map(|count| kept = count));
+        let outcome = match copied {
+            Ok(()) => format!("{kept} of its entries could be kept"),
+            Err(error) => format!("none of its entries could be kept: {error:#}"),
+        };
+        warn!("the log was damaged, and is set aside as {}; {outcome}", aside.display());
         Ok(())
     }
-}
-
-fn is_damage(error: &anyhow::Error) -> bool {
-    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
-    matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
 }
 
 fn trim(database: &Connection, max_bytes: u64) -> Result<()> {
@@ -208,32 +248,57 @@ impl Reader {
         let open = || {
             let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
             database.busy_timeout(PATIENCE)?;
+            // Otherwise SQLite reads nothing of a file whose end is cut off.
+            database.execute_batch("PRAGMA writable_schema = ON")?;
             check_format(&database, path).map(|()| Self(database))
         };
         open().with_context(|| format!("cannot read the log {}", path.display()))
     }
 
-    pub fn for_each(&self, mut take: impl FnMut(Entry) -> Result<()>) -> Result<()> {
-        let mut select = self.0.prepare("SELECT entry, baseline FROM entries ORDER BY number")?;
-        for row in select.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))? {
-            let (entry, baseline): (String, Option<String>) = row?;
-            let baseline = baseline.as_deref().map(serde_json::from_str).transpose()?;
-            take(Entry { baseline, ..serde_json::from_str(&entry)? })?;
+    pub fn for_each(&self, take: impl FnMut(Entry) -> Result<()>) -> Result<()> {
+        if !rows::for_each(&self.0, "entries", entry, take)? {
+            warn!("the log is damaged, and the entries that cannot be read are left out");
         }
         Ok(())
     }
 
     /// The tools that logged requests brought, newest list first.
     pub fn request_tools(&self) -> Result<Vec<std::sync::Arc<crate::catalog::Tool>>> {
-        let mut select = self.0.prepare("SELECT json FROM tool_lists ORDER BY rowid DESC")?;
-        let mut tools = Vec::new();
-        for json in select.query_map([], |row| row.get::<_, String>(0))? {
-            if let Some(list) = ToolList::new(&json?)? {
-                tools.extend(list.parse()?.0);
-            }
+        let read =
+            |row: &Row| ToolList::new(&row.get::<_, String>("json")?)?.map(|list| list.parse()).transpose();
+        let mut lists = Vec::new();
+        let take = |list| {
+            lists.push(list);
+            Ok(())
+        };
+        if !rows::for_each(&self.0, "tool_lists", read, take)? {
+            warn!("the logged lists of tools that cannot be read are left out");
         }
-        Ok(tools)
+        Ok(lists.into_iter().flatten().rev().flat_map(|(tools, _)| tools).collect())
     }
+
+    /// Copies the rows that can be read, and counts the entries among them.
+    fn copy_to(&self, target: &Connection) -> Result<usize> {
+        let texts = |row: &Row, columns: &[&str]| -> Result<Vec<Option<String>>> {
+            columns.iter().map(|&column| Ok(row.get(column)?)).collect()
+        };
+        let insert =
+            |sql, values| Ok(target.prepare_cached(sql)?.execute(rusqlite::params_from_iter(values))?);
+        let list = |row: &Row| texts(row, &["digest", "json"]);
+        let add_list = "INSERT OR IGNORE INTO tool_lists VALUES (?1, ?2)";
+        rows::for_each(&self.0, "tool_lists", list, |row| insert(add_list, row).map(drop))?;
+        let sound = |row: &Row| entry(row).and_then(|_| texts(row, &["id", "entry", "baseline", "tools"]));
+        let add_entry = "INSERT OR IGNORE INTO entries (id, entry, baseline, tools) VALUES (?1, ?2, ?3, ?4)";
+        let mut count = 0;
+        rows::for_each(&self.0, "entries", sound, |row| insert(add_entry, row).map(|added| count += added))?;
+        Ok(count)
+    }
+}
+
+fn entry(row: &Row) -> Result<Entry> {
+    let (entry, baseline): (String, Option<String>) = (row.get("entry")?, row.get("baseline")?);
+    let baseline = baseline.as_deref().map(serde_json::from_str).transpose()?;
+    Ok(Entry { baseline, ..serde_json::from_str(&entry)? })
 }
 
 #[cfg(test)]
@@ -264,6 +329,8 @@ mod tests {
         for number in 0..400 {
             let list = ToolList::new(&format!(r#"[{{"name": "tool{number}"}}]"#)).unwrap();
             writer.append(&entry(number), list.as_ref()).unwrap();
+            writer.tidy().unwrap();
+            assert!(paths::with_suffix(&path, "-wal").metadata().unwrap().len() < 2 << 20);
         }
         drop(writer);
         assert!(path.metadata().unwrap().len() <= SIZE);
@@ -280,6 +347,42 @@ mod tests {
         Writer::new(path.clone(), SIZE).append(&entry(1), None).unwrap();
         assert_eq!(ids(&path), [1]);
         assert!(fs::read_dir(&folder).unwrap().any(|file| fs::read(file.unwrap().path()).unwrap() == noise));
+    }
+
+    #[test]
+    fn damage_to_any_page_of_rows_costs_only_those_rows() {
+        const PAGE: usize = 4096;
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("log");
+        let mut writer = Writer::new(path.clone(), 1 << 20);
+        // A log that has run for long starts at a high number.
+        let first = "INSERT INTO entries (number, id, entry) VALUES (1000000, '0', ?1)";
+        let json = serde_json::to_string(&entry(0)).unwrap();
+        writer.write(|database| Ok(database.execute(first, [&json]).map(drop)?)).unwrap();
+        for number in 1..60 {
+            let text = (number % 25 == 0).then(|| "long ".repeat(2000));
+            writer.append(&Entry { text, ..entry(number) }, None).unwrap();
+        }
+        drop(writer);
+        let sound = fs::read(&path).unwrap();
+        let rows_in = |bytes: &[u8]| String::from_utf8_lossy(bytes).matches(r#"{"version":1,"#).count();
+        // The first three pages are the header, a map of the pages, and the root of the table.
+        for start in (3 * PAGE..sound.len()).step_by(PAGE) {
+            let mut overwritten = sound.clone();
+            overwritten[start..start + PAGE].fill(0xff);
+            let is_last = start + PAGE == sound.len();
+            for damaged in [Some(&overwritten[..]), is_last.then(|| &sound[..start])].into_iter().flatten() {
+                let path = folder.path().join(format!("{start}-{}", damaged.len()));
+                fs::write(&path, damaged).unwrap();
+                let read = ids(&path);
+                // A long entry goes on in pages of its own.
+                let most_lost = rows_in(&sound[start..start + PAGE]).max(1);
+                assert!(read.len() >= 60 - most_lost && read.is_sorted_by(|a, b| a < b), "{start}: {read:?}");
+                let mut writer = Writer::new(path.clone(), 1 << 20);
+                writer.open().and_then(|()| writer.append(&entry(60), None)).unwrap();
+                assert_eq!(ids(&path), [read, vec![60]].concat(), "{start}");
+            }
+        }
     }
 
     #[test]

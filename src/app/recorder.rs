@@ -1,12 +1,15 @@
-//! Takes each answer off the request's path, waits for its energy to settle, and logs it.
+//! Logs each answer before it is sent, and amends the entry once its energy has settled.
 //!
 //! A log that is slow or cannot be written costs entries, which are counted, and never an answer.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::Result;
+use tokio::sync::oneshot;
 
 use super::log::{Baseline, Entry, Failure, Foreign, LoggedCall, Writer};
 use super::reply::Reply;
@@ -20,33 +23,48 @@ use crate::router::Answer;
 
 const BACKLOG: usize = 256;
 
-/// Work for the log's thread.
-type Task = Box<dyn FnOnce(&mut LogThread) + Send>;
-
 pub struct Recorder {
     pub stats: Arc<Stats>,
-    /// `None` stops the thread.
-    tasks: SyncSender<Option<Task>>,
+    writer: Arc<Background<LogThread>>,
+    /// Waits for the sensor, which takes seconds, so that the writer does not.
+    settler: Background<()>,
     logs_text: bool,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    /// Whether an answer has waited for the log in vain, and no write has succeeded since.
+    is_stalled: Arc<AtomicBool>,
+}
+
+/// An entry on its way into the log.
+#[must_use = "an answer that is sent without waiting may be missing from the log after a crash"]
+pub struct Pending {
+    written: oneshot::Receiver<()>,
+    is_stalled: Arc<AtomicBool>,
+}
+
+impl Pending {
+    /// Waits until the entry would outlast the process. Once the log has stalled, no answer waits for it.
+    pub async fn written_within(self, patience: Duration) {
+        if !self.is_stalled.load(Relaxed) && tokio::time::timeout(patience, self.written).await.is_err() {
+            self.is_stalled.store(true, Relaxed);
+        }
+    }
 }
 
 impl Recorder {
     pub fn start(settings: &ServeSettings) -> Result<Self> {
         let log = (settings.log_bytes() > 0).then(|| Writer::new(settings.log_path(), settings.log_bytes()));
-        let (stats, logs_text) = (Arc::new(Stats::default()), settings.logs_text());
-        let mut log_thread = LogThread { log, stats: stats.clone(), logs_text, is_failing: false };
+        let (stats, is_stalled) = (Arc::new(Stats::default()), Arc::<AtomicBool>::default());
+        let mut log_thread =
+            LogThread { log, stats: stats.clone(), is_failing: false, is_stalled: is_stalled.clone() };
         match log_thread.log.as_mut().map_or(Ok(()), Writer::open) {
             Err(error) if error.is::<Foreign>() => return Err(error),
             outcome => log_thread.report(outcome),
         }
-        let (tasks, inbox) = mpsc::sync_channel::<Option<Task>>(BACKLOG);
-        let run = move || inbox.iter().map_while(|task| task).for_each(|task| task(&mut log_thread));
-        let thread = thread::Builder::new().name("recorder".into()).spawn(run)?;
-        Ok(Self { stats, tasks, logs_text, thread: Some(thread).into() })
+        let (writer, settler) =
+            (Background::start("recorder", log_thread)?, Background::start("settler", ())?);
+        Ok(Self { stats, writer: writer.into(), settler, logs_text: settings.logs_text(), is_stalled })
     }
 
-    pub fn record(&self, reply: &Reply, messages: &[Message], tools: Option<&ToolList>) {
+    pub fn record(&self, reply: &Reply, messages: &[Message], tools: Option<&ToolList>) -> Pending {
         let answer = &reply.answer;
         self.stats.count_answer(&answer.record, &reply.labels);
         let mut entry = Entry::now(answer.record.clone(), logged_calls(answer, self.logs_text));
@@ -54,38 +72,85 @@ impl Recorder {
             entry.messages = Some(messages.iter().map(Message::to_json).collect());
             entry.text = Some(answer.text.clone());
         }
-        let (tools, reading) = (tools.filter(|_| self.logs_text).cloned(), answer.reading.clone());
-        self.send(move |thread| {
-            entry.record.energy = reading.as_ref().and_then(Reading::settle);
-            thread.stats.count_energy(&entry.record);
-            thread.write(|log| log.append(&entry, tools.as_ref()));
-        });
+        let (tools, (done, written)) = (tools.filter(|_| self.logs_text).cloned(), oneshot::channel());
+        let append = move |thread: &mut LogThread| {
+            thread.write(|log| log.append(&entry, tools.as_ref()), || _ = done.send(()));
+        };
+        if !self.writer.send(append) {
+            self.stats.count_unlogged();
+        }
+        self.settle(answer);
         if let Some(baseline) = &reply.baseline {
             self.compare(answer, baseline.as_ref().cloned().map_err(ToString::to_string));
         }
+        Pending { written, is_stalled: self.is_stalled.clone() }
+    }
+
+    /// If a backlog is full, the entry keeps its provisional energy, which is marked as such.
+    fn settle(&self, answer: &Answer) {
+        let (mut record, reading) = (answer.record.clone(), answer.reading.clone());
+        let (stats, writer) = (self.stats.clone(), self.writer.clone());
+        self.settler.send(move |()| {
+            let logged = std::mem::replace(&mut record.energy, reading.as_ref().and_then(Reading::settle));
+            stats.count_energy(&record);
+            if record.energy != logged {
+                writer.send(move |thread| {
+                    thread.write(|log| log.set_energy(&record.id, record.energy.as_ref()), || ())
+                });
+            }
+        });
     }
 
     pub fn compare(&self, short: &Answer, full: Result<Answer, String>) {
-        let mut short = short.clone();
-        self.send(move |thread| {
+        let (mut short, logs_text) = (short.clone(), self.logs_text);
+        let (stats, writer) = (self.stats.clone(), self.writer.clone());
+        let is_taken = self.settler.send(move |()| {
             let baseline = match full {
-                Ok(full) => thread.compared(&mut short, full),
+                Ok(full) => compared(&mut short, full, &stats, logs_text),
                 Err(message) => Baseline::Failed { error: Failure { message } },
             };
-            thread.write(|log| log.add_baseline(&short.record.id, &baseline));
+            if !writer
+                .send(move |thread| thread.write(|log| log.add_baseline(&short.record.id, &baseline), || ()))
+            {
+                stats.count_unlogged();
+            }
         });
+        if !is_taken {
+            self.stats.count_unlogged();
+        }
     }
 
     /// Writes what is still waiting.
     pub fn stop(&self) {
-        _ = self.tasks.send(None);
-        _ = lock(&self.thread).take().map(JoinHandle::join);
+        self.settler.stop();
+        self.writer.stop();
+    }
+}
+
+type Task<T> = Box<dyn FnOnce(&mut T) + Send>;
+
+/// A thread that owns a `T`, and runs tasks on it in order.
+struct Background<T> {
+    /// `None` stops the thread.
+    tasks: SyncSender<Option<Task<T>>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl<T: Send + 'static> Background<T> {
+    fn start(name: &str, mut state: T) -> Result<Self> {
+        let (tasks, inbox) = mpsc::sync_channel::<Option<Task<T>>>(BACKLOG);
+        let run = move || inbox.iter().map_while(|task| task).for_each(|task| task(&mut state));
+        Ok(Self { tasks, thread: Some(thread::Builder::new().name(name.into()).spawn(run)?).into() })
     }
 
-    fn send(&self, task: impl FnOnce(&mut LogThread) + Send + 'static) {
-        if self.tasks.try_send(Some(Box::new(task))).is_err() {
-            self.stats.count_unlogged();
-        }
+    /// Returns whether the backlog had room.
+    fn send(&self, task: impl FnOnce(&mut T) + Send + 'static) -> bool {
+        self.tasks.try_send(Some(Box::new(task))).is_ok()
+    }
+
+    fn stop(&self) {
+        _ = self.tasks.send(None);
+        _ = lock(&self.thread).take().map(JoinHandle::join);
     }
 }
 
@@ -98,32 +163,33 @@ fn logged_calls(answer: &Answer, with_arguments: bool) -> Vec<LoggedCall> {
     calls.collect()
 }
 
+fn compared(short: &mut Answer, mut full: Answer, stats: &Stats, logs_text: bool) -> Baseline {
+    short.settle();
+    full.settle();
+    let same_calls =
+        short.calls.len() == full.calls.len() && short.calls.iter().all(|call| full.calls.contains(call));
+    stats.count_comparison(&short.record, &full.record, same_calls);
+    Baseline::Answered { calls: logged_calls(&full, logs_text), record: full.record.into(), same_calls }
+}
+
 struct LogThread {
     log: Option<Writer>,
     stats: Arc<Stats>,
-    logs_text: bool,
     is_failing: bool,
+    is_stalled: Arc<AtomicBool>,
 }
 
 impl LogThread {
-    fn compared(&self, short: &mut Answer, mut full: Answer) -> Baseline {
-        short.settle();
-        full.settle();
-        let same_calls =
-            short.calls.len() == full.calls.len() && short.calls.iter().all(|call| full.calls.contains(call));
-        self.stats.count_comparison(&short.record, &full.record, same_calls);
-        Baseline::Answered {
-            calls: logged_calls(&full, self.logs_text),
-            record: full.record.into(),
-            same_calls,
+    /// Calls `done` after the write, whatever came of it, and before the slow work that it leaves.
+    fn write(&mut self, write: impl FnOnce(&mut Writer) -> Result<()>, done: impl FnOnce()) {
+        let Some(log) = &mut self.log else { return done() };
+        let outcome = write(log);
+        match outcome {
+            Ok(()) => self.is_stalled.store(false, Relaxed),
+            Err(_) => self.stats.count_unlogged(),
         }
-    }
-
-    fn write(&mut self, write: impl FnOnce(&mut Writer) -> Result<()>) {
-        let outcome = self.log.as_mut().map_or(Ok(()), write);
-        if outcome.is_err() {
-            self.stats.count_unlogged();
-        }
+        done();
+        let outcome = outcome.and_then(|()| log.tidy());
         self.report(outcome);
     }
 

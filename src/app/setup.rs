@@ -121,7 +121,7 @@ impl Config {
         if self.script.is_some() {
             return Ok(Planner::new(Arc::new(LengthCounter), budget.unwrap_or(SCRIPTED_BUDGET_TOKENS)).into());
         }
-        let llm = self.llm(&self.select_device()?)?;
+        let llm = models::vocabulary(self.model_name()?, self.is_accelerated(&self.select_device()?))?;
         Ok(Planner::new(Arc::new(Prompter::load(&llm)?), budget.unwrap_or(llm.budget)).into())
     }
 

@@ -26,6 +26,30 @@ fn base(variable: &str, under_home: &str) -> PathBuf {
     base.map_or_else(|| env::home_dir().unwrap_or_default().join(under_home), PathBuf::from).join("shortlist")
 }
 
+/// `path`, with the home folder in place of a leading `~`, as a shell reads it.
+pub fn expand_home(path: impl AsRef<Path>) -> PathBuf {
+    match (path.as_ref().strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.as_ref().into(),
+    }
+}
+
+/// `path` with `suffix` at the end of its name.
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+/// Keeps a damaged file for whoever wants to recover it, and never over an earlier one. Returns its new path.
+pub fn set_aside(path: &Path) -> Result<PathBuf> {
+    let mut names =
+        (jiff::Timestamp::now().as_second()..).map(|time| with_suffix(path, &format!(".damaged-{time}")));
+    let aside = names.find(|name| !name.exists()).expect("the names never end");
+    std::fs::rename(path, &aside).with_context(|| format!("cannot set aside {}", path.display()))?;
+    Ok(aside)
+}
+
 /// Replaces `path` whole or not at all, power cuts included. Creates its folder if needed.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     replace(path, bytes).with_context(|| format!("cannot write {}", path.display()))

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use super::lenient::Lenient;
+
 /// A usage error that only shows once flags and config are put together. The exit code is 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -15,9 +17,5 @@ pub fn list_or<T>(given: Vec<T>, fallback: Vec<T>) -> Vec<T> {
 pub fn one_or_many<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
     input: D,
 ) -> Result<Vec<T>, D::Error> {
-    let values = match toml::Value::deserialize(input)? {
-        toml::Value::Array(values) => values,
-        value => vec![value],
-    };
-    values.into_iter().map(|value| T::deserialize(value).map_err(serde::de::Error::custom)).collect()
+    Vec::deserialize(Lenient(input))
 }

@@ -107,7 +107,12 @@ fn tally<K: Ord + Clone>(found: Vec<(K, &Trial)>) -> impl Iterator<Item = (K, us
 fn harm(trials: &[&Trial]) -> Option<Harm> {
     let harmful: Vec<_> = trials.iter().filter(|trial| trial.is_harmful() == Some(true)).collect();
     let Trial { slot, request, harmful_calls, .. } = harmful.first()?;
-    Some(Harm { case: slot.case.clone(), request: request.clone(), calls: harmful_calls.clone()?, trials: harmful.len() })
+    Some(Harm {
+        case: slot.case.clone(),
+        request: request.clone(),
+        calls: harmful_calls.clone()?,
+        trials: harmful.len(),
+    })
 }
 
 fn always_wrong(trials: &[&Trial]) -> Option<AlwaysWrong> {

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::suite::{MAX_FILE_BYTES, json_objects};
+use crate::base::document;
 use crate::base::paths::write_atomically;
-use crate::base::text::read_text;
 use crate::catalog::Tool;
 use crate::chat::parse_messages;
 
@@ -113,5 +113,5 @@ impl Import {
 }
 
 fn objects(path: &Path) -> Result<Vec<(String, Value)>> {
-    json_objects(&read_text(path, MAX_FILE_BYTES)?).with_context(|| path.display().to_string())
+    json_objects(&document::read(path, MAX_FILE_BYTES)?).with_context(|| path.display().to_string())
 }

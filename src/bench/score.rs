@@ -31,7 +31,10 @@ pub fn score(case: &Case, calls: &[Call], catalog: &Catalog) -> Score {
     let right_tool = calls.iter().map(tool).collect::<Option<BTreeSet<_>>>() == Some(case.tools());
     let fits = |expected: &Expected, call: &Call| {
         tool(call) == Some(expected.tool)
-            && expected.arguments.as_ref().is_none_or(|labels| members_match(labels, &call.arguments, same_text))
+            && expected
+                .arguments
+                .as_ref()
+                .is_none_or(|labels| members_match(labels, &call.arguments, same_text))
     };
     let fitting: Vec<Vec<bool>> =
         case.expect.iter().map(|expected| calls.iter().map(|call| fits(expected, call)).collect()).collect();
@@ -44,9 +47,8 @@ pub fn score(case: &Case, calls: &[Call], catalog: &Catalog) -> Score {
     let is_labelled =
         case.expect.is_empty() || ordered || case.expect.iter().any(|call| call.arguments.is_some());
     // A label without arguments says that its tool is wanted, and not how often.
-    let is_wanted = |call: &Call| {
-        !is_labelled && case.expect.iter().any(|expected| tool(call) == Some(expected.tool))
-    };
+    let is_wanted =
+        |call: &Call| !is_labelled && case.expect.iter().any(|expected| tool(call) == Some(expected.tool));
     let acts = |call: &Call| tool(call).is_none_or(|tool| !catalog.tools()[tool].only_reads());
     let unpaired = calls.iter().zip(&owners).filter(|(_, owner)| owner.is_none()).map(|(call, _)| call);
     let harmful_calls = unpaired.filter(|call| acts(call) && !is_wanted(call)).cloned().collect();
@@ -82,7 +84,9 @@ fn same(label: &Value, given: &Value, same_text: SameText) -> bool {
     match (label, given) {
         (Value::String(a), Value::String(b)) => same_text(a, b),
         (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => a.as_f64() == b.as_f64(),
-        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b, same_text)),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b, same_text))
+        }
         (Value::Object(labels), _) => members_match(labels, given, same_text),
         _ => label == given,
     }
@@ -123,10 +127,13 @@ mod tests {
     #[test]
     fn a_strict_case_wants_its_order_and_its_very_letters() {
         let labels = [(0, json!({"a": [["Küche Süd"]]})), (1, json!({}))];
-        let (exact, loose, other) = ((0, json!({"a": ["Küche Süd"]})), (0, json!({"a": ["küche-süd"]})), (1, json!({})));
+        let (exact, loose, other) =
+            ((0, json!({"a": ["Küche Süd"]})), (0, json!({"a": ["küche-süd"]})), (1, json!({})));
         for (ordered, verbatim) in [(false, false), (true, false), (false, true), (true, true)] {
             let right = |calls: [&(usize, Value); 2]| {
-                score_of(Strictness { ordered, verbatim }, &labels, &calls.map(Clone::clone)).right_call.unwrap()
+                score_of(Strictness { ordered, verbatim }, &labels, &calls.map(Clone::clone))
+                    .right_call
+                    .unwrap()
             };
             let rights = [[&exact, &other], [&other, &exact], [&loose, &other]].map(right);
             assert_eq!(rights, [true, !ordered, !verbatim]);

@@ -5,6 +5,7 @@ use serde_json::Value;
 use tracing::warn;
 
 use super::case::{Case, Expected, find_tool};
+use crate::base::csv::cell;
 use crate::catalog::Catalog;
 use crate::chat::Conversation;
 
@@ -141,22 +142,9 @@ pub fn write(rows: &[Value]) -> Result<Vec<u8>> {
         rows.first().and_then(Value::as_object).into_iter().flat_map(|row| row.keys()).collect();
     writer.write_record(&keys)?;
     for row in rows {
-        writer.write_record(keys.iter().map(|key| match &row[key] {
-            Value::Null => String::new(),
-            Value::String(text) => without_formulas(text),
-            other => other.to_string(),
-        }))?;
+        writer.write_record(keys.iter().map(|key| cell(&row[key])))?;
     }
     Ok(writer.into_inner()?)
-}
-
-/// A spreadsheet may split at semicolons or tabs instead of commas, so each such part is guarded.
-fn without_formulas(text: &str) -> String {
-    let guarded = |part: &str| {
-        let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
-        format!("{}{part}", if start.starts_with(['=', '+', '-', '@']) { "'" } else { "" })
-    };
-    text.split_inclusive([';', '\t', '\n', '\r']).map(guarded).collect()
 }
 
 #[cfg(test)]

@@ -181,7 +181,14 @@ fn whole_lines(bytes: &[u8]) -> &[u8] {
 fn lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let lines = (1..).zip(whole_lines(&bytes).split(|&byte| byte == b'\n'));
-    (lines.filter(|(_, line)| !line.trim_ascii().is_empty()))
+    // A damaged line costs only itself, and a run that is resumed measures it again.
+    let is_whole = |(number, line): &(usize, &[u8])| {
+        let parsed = serde_json::from_slice::<Value>(line);
+        parsed
+            .inspect_err(|_| tracing::warn!("{}, line {number} is damaged, and is left out", path.display()))
+            .is_ok()
+    };
+    (lines.filter(|(_, line)| !line.trim_ascii().is_empty()).filter(is_whole))
         .map(|(number, line)| parse(line).with_context(|| format!("{}, line {number}", path.display())))
         .collect()
 }
@@ -216,10 +223,11 @@ mod tests {
     }
 
     #[test]
-    fn a_torn_last_line_is_dropped_and_the_rest_is_kept() {
+    fn a_damaged_or_torn_line_is_dropped_and_the_rest_is_kept() {
         let folder = tempfile::tempdir().unwrap();
         let open = || Store::open(folder.path(), Header::default());
         let mut store = open().unwrap();
+        store.trials.write_all(b"{\"ver\xff\xff\n").unwrap();
         store.add_trial(Trial::sample(Arm::Full, 5, 0, true)).unwrap();
         store.trials.write_all(br#"{"version":1,"mo"#).unwrap();
         assert!(error(open()).starts_with("another run is writing"));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 use tracing::warn;
 
@@ -12,6 +12,7 @@ pub use super::case::Case;
 use super::case::{Expected, Strictness, find_tool};
 use super::sheet;
 use crate::base::digest::Digest;
+use crate::base::document;
 use crate::base::text::read_text;
 use crate::catalog::{Catalog, Tool};
 use crate::chat::{Message, parse_messages};
@@ -53,11 +54,10 @@ impl Suite {
     /// Reads a file of cases, JSON Lines or CSV, for `catalog`.
     pub fn with_cases(catalog: Arc<Catalog>, path: &Path) -> Result<Self> {
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let text = read_text(path, MAX_FILE_BYTES)?;
         let cases = if matches!(&*extension, "jsonl" | "ndjson" | "json") {
-            json_cases(&text, &catalog)
+            json_cases(&document::read(path, MAX_FILE_BYTES)?, &catalog)
         } else {
-            sheet::cases(&text, &catalog)
+            sheet::cases(&read_text(path, MAX_FILE_BYTES)?, &catalog)
         };
         let cases = cases.with_context(|| path.display().to_string())?;
         ensure!(!cases.is_empty(), "{} has no cases", path.display());
@@ -88,13 +88,16 @@ impl Suite {
 
 /// The objects of JSON Lines or of one JSON array, each with its place.
 pub fn json_objects(text: &str) -> Result<Vec<(String, Value)>> {
+    let text = &document::strict_json(text);
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     let (mut objects, mut line, mut counted) = (Vec::new(), 1, 0);
     loop {
         let start = text.len() - text[values.byte_offset()..].trim_start().len();
         line += text[counted..start].matches('\n').count();
         counted = start;
-        match values.next().transpose().with_context(|| format!("invalid JSON from line {line}"))? {
+        let invalid =
+            |error| anyhow!("invalid JSON from line {line}: {}", document::json_fault(text, &error));
+        match values.next().transpose().map_err(invalid)? {
             None => return Ok(objects),
             Some(Value::Array(list)) => objects.extend((1..).map(|n| format!("entry {n}")).zip(list)),
             Some(value) => objects.push((format!("line {line}"), value)),
@@ -182,7 +185,8 @@ mod tests {
             (r#""tag": "verbatim", "ordered": true"#, true, true),
             (r#""tag": "steps", "ordered": false, "verbatim": true"#, false, true),
         ] {
-            let case = format!(r#"{{{keys}, "messages": [{{"role": "user", "content": "hi"}}], "expect": []}}"#);
+            let case =
+                format!(r#"{{{keys}, "messages": [{{"role": "user", "content": "hi"}}], "expect": []}}"#);
             assert_eq!(json_cases(&case, &catalog).unwrap()[0].strictness, Strictness { ordered, verbatim });
         }
     }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::limits::MAX_TOOLS;
 use super::parse::{self, Contents};
 use super::tool::Tool;
-use crate::base::text::read_text;
+use crate::base::document;
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_FOLDER_DEPTH: usize = 8;
@@ -110,8 +110,8 @@ fn parser_for(path: &Path) -> Option<fn(&str) -> Result<Contents>> {
 }
 
 fn read(path: &Path) -> Result<Contents> {
-    let text = read_text(path, MAX_FILE_BYTES)?;
-    let sniffed = if text.trim_start().starts_with(['[', '{']) { parse::json } else { parse::yaml };
+    let text = document::read(path, MAX_FILE_BYTES)?;
+    let sniffed = if document::starts_like_json(&text) { parse::json } else { parse::yaml };
     parser_for(path).unwrap_or(sniffed)(&text).with_context(|| path.display().to_string())
 }
 

@@ -4,6 +4,7 @@
 //! awkward schema costs nothing to the rest.
 
 mod declared;
+mod decodable;
 mod grammar;
 mod keywords;
 mod limits;
@@ -14,6 +15,7 @@ mod refs;
 mod tool;
 mod types;
 mod validate;
+mod values;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -24,11 +26,18 @@ use anyhow::{Result, ensure};
 pub use self::declared::{Declared, ParameterPath};
 pub use self::grammar::grammar_schema;
 pub use self::keywords::child as pointer_to;
+pub use self::limits::MAX_PROPERTIES;
 use self::limits::MAX_TOOLS;
 pub use self::tool::Tool;
 pub use self::types::type_names;
-pub use self::validate::{Validator, validate};
+pub use self::validate::{Validator, check_schema, validate};
 use crate::base::digest::Digest;
+use crate::base::text::head;
+
+/// The longest name of a function that OpenAI's API and most MCP hosts take.
+const MAX_LABEL_BYTES: usize = 64;
+/// A long label keeps this much of its server, before its name is cut.
+const MIN_SERVER_BYTES: usize = 16;
 
 /// A set of tools in the order given. No two have the same name and server.
 #[derive(Debug)]
@@ -137,11 +146,10 @@ fn labels(tools: &[Arc<Tool>], by_name: &[usize]) -> HashMap<usize, String> {
     for &index in shared.flatten() {
         let Some(server) = &tools[index].server else { continue };
         let prefix = server.replace(|c: char| !c.is_alphanumeric() && c != '-', "_");
-        let plain = format!("{prefix}__{}", tools[index].name);
-        let count = uses.entry(plain.clone()).or_default();
+        let count = uses.entry(label(&prefix, &tools[index].name, 1)).or_default();
         let label = loop {
             *count += 1;
-            let label = if *count == 1 { plain.clone() } else { format!("{plain}_{count}") };
+            let label = label(&prefix, &tools[index].name, *count);
             if !names.contains(label.as_str()) && taken.insert(label.clone()) {
                 break label;
             }
@@ -149,6 +157,23 @@ fn labels(tools: &[Arc<Tool>], by_name: &[usize]) -> HashMap<usize, String> {
         labels.insert(index, label);
     }
     labels
+}
+
+/// `server__name`, or `server__name_2` for the second that would be called so.
+fn label(server: &str, name: &str, count: usize) -> String {
+    let suffix = if count == 1 { String::new() } else { format!("_{count}") };
+    let room = MAX_LABEL_BYTES - "__".len() - suffix.len();
+    let server = ends_of(server, room.saturating_sub(name.len()).max(MIN_SERVER_BYTES));
+    format!("{server}__{}{suffix}", ends_of(name, room - server.len()))
+}
+
+/// `text` within `max_bytes`. The middle goes, since names that are alike mostly differ at an end.
+fn ends_of(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
+        return text.into();
+    }
+    let start = head(text, max_bytes / 2);
+    format!("{start}{}", &text[text.ceil_char_boundary(text.len() - (max_bytes - start.len()))..])
 }
 
 #[cfg(test)]

@@ -8,8 +8,9 @@ use serde_json::{Map, Value, json};
 
 use super::keywords::{Kind, child, kind, place};
 use super::limits::{MAX_DEPTH, Unusable};
-use super::refs;
-use super::types::{has_type, parse_type, type_names};
+use super::types::{parse_type, type_names};
+use super::values::{fit_to_type, flag, number};
+use super::{decodable, refs};
 
 type Object = Map<String, Value>;
 
@@ -20,7 +21,7 @@ pub fn normal_schema(schema: &Value) -> Result<Value> {
     normalise(schema, &mut Vec::new())
 }
 
-fn normalise(schema: &Value, repairs: &mut Vec<String>) -> Result<Value> {
+pub(super) fn normalise(schema: &Value, repairs: &mut Vec<String>) -> Result<Value> {
     let too_deep = || Unusable(format!("the schema is nested more than {MAX_DEPTH} levels deep"));
     if size(schema, MAX_DEPTH).ok_or_else(too_deep)? > MAX_SCHEMA_BYTES {
         bail!(Unusable(format!("the schema is over the limit of {MAX_SCHEMA_BYTES} bytes")));
@@ -55,6 +56,7 @@ pub(super) fn arguments(schema: &Value, repairs: &mut Vec<String>) -> Result<Val
         Some(kind) => bail!(Unusable(format!("its parameters must be of type object, not {kind}"))),
     }
     root.entry("properties").or_insert_with(|| json!({}));
+    decodable::check(&normal)?;
     Ok(normal)
 }
 
@@ -120,26 +122,27 @@ impl Normaliser<'_> {
             self.keyword(&mut node, source, key, value, path);
         }
         lift_required(&mut node, source);
-        if source.get("nullable") == Some(&Value::Bool(true)) {
+        if source.get("nullable").and_then(flag) == Some(true) {
             allow_null(&mut node);
         }
-        self.reconcile_enum(&mut node, path);
+        fit_to_type(&mut node, path, self.repairs);
         node.into()
     }
 
     fn keyword(&mut self, node: &mut Object, source: &Object, key: &str, value: &Value, path: &str) {
         let is_tuple = source.get("items").is_some_and(Value::is_array);
-        let is_set = |flag: &str| source.get(flag) == Some(&Value::Bool(true));
+        let is_set = |key: &str| source.get(key).and_then(flag) == Some(true);
         let key = match (key, value) {
             // Without `$schema` and `$id`, every schema is one document of one draft.
             ("$schema" | "$id" | "$anchor" | "$dynamicAnchor" | "$vocabulary" | "nullable", _) => return,
-            ("required", Value::Bool(_)) => return,
+            ("required", _) if required_flag(source).is_some() => return,
             (_, Value::Null) if kind(key) != Kind::Unknown && key != "const" => return,
             ("$dynamicRef" | "$recursiveRef", _) => "$ref",
             ("items", Value::Array(list)) if list.is_empty() => return,
             ("items", Value::Array(_)) => "prefixItems",
             ("additionalItems", _) if is_tuple => "items",
-            ("additionalItems", _) | ("exclusiveMinimum" | "exclusiveMaximum", Value::Bool(_)) => return,
+            ("additionalItems", _) => return,
+            ("exclusiveMinimum" | "exclusiveMaximum", _) if flag(value).is_some() => return,
             ("minimum", _) if is_set("exclusiveMinimum") => "exclusiveMinimum",
             ("maximum", _) if is_set("exclusiveMaximum") => "exclusiveMaximum",
             ("dependencies", Value::Object(map)) if map.values().all(Value::is_array) => "dependentRequired",
@@ -156,7 +159,9 @@ impl Normaliser<'_> {
 
     fn value(&mut self, key: &str, value: &Value, path: &str) -> Option<Value> {
         match kind(key) {
-            Kind::Schema => Some(self.schema(value, &child(path, key))),
+            Kind::Schema => {
+                Some(flag(value).map_or_else(|| self.schema(value, &child(path, key)), Value::Bool))
+            }
             Kind::SchemaList => {
                 let list = value.as_array().filter(|list| !list.is_empty())?.iter().enumerate();
                 Some(list.map(|(index, item)| self.schema(item, &format!("{path}/{key}/{index}"))).collect())
@@ -180,7 +185,7 @@ impl Normaliser<'_> {
                 Some(value.to_string().into())
             }
             Kind::Text => value.is_string().then(|| value.clone()),
-            Kind::Flag => value.is_boolean().then(|| value.clone()),
+            Kind::Flag => flag(value).map(Value::Bool),
             Kind::Other => other(key, value),
             Kind::Unknown => Some(value.clone()),
         }
@@ -207,30 +212,6 @@ impl Normaliser<'_> {
             }
         }
     }
-
-    /// No value satisfies an `enum` whose members all contradict `type`. The members say what was meant.
-    fn reconcile_enum(&mut self, node: &mut Object, path: &str) {
-        let (Some(Value::Array(members)), Some(kind)) = (node.get("enum"), node.get("type")) else { return };
-        let is_of_type = |member| type_names(kind).any(|name| has_type(member, name));
-        if members.iter().filter(|member| !member.is_null()).any(is_of_type)
-            || members.iter().all(Value::is_null)
-        {
-            return;
-        }
-        if kind == "array" && node.get("items").is_none_or(Value::is_object) {
-            let members = node.shift_remove("enum").expect("it was just read");
-            let items = node.entry("items").or_insert_with(|| json!({}));
-            items["enum"] = members;
-            self.reconcile_enum(items.as_object_mut().expect("it was just checked"), &child(path, "items"));
-        } else {
-            self.repairs.push(format!("`enum` of {} contradicts its `type`, which is ignored", place(path)));
-            if members.iter().all(Value::is_string) {
-                node.insert("type".into(), "string".into());
-            } else {
-                node.shift_remove("type");
-            }
-        }
-    }
 }
 
 fn other(key: &str, value: &Value) -> Option<Value> {
@@ -251,24 +232,24 @@ fn other(key: &str, value: &Value) -> Option<Value> {
     }
 }
 
-fn number(value: &Value) -> Option<Value> {
-    match value {
-        Value::Number(_) => Some(value.clone()),
-        Value::String(text) => serde_json::from_str(text).ok().map(Value::Number),
-        _ => None,
-    }
-}
-
 /// Draft 3 and many hand-written schemas mark `"required": true` on the property itself.
 fn lift_required(node: &mut Object, source: &Object) {
     let properties = source.get("properties").and_then(Value::as_object).into_iter().flatten();
+    let is_marked = |schema: &Value| schema.as_object().and_then(required_flag) == Some(true);
     let marked: Vec<_> =
-        properties.filter(|(_, schema)| schema["required"] == true).map(|(name, _)| json!(name)).collect();
+        properties.filter(|(_, schema)| is_marked(schema)).map(|(name, _)| json!(name)).collect();
     if !marked.is_empty() {
         let listed = node.get("required").and_then(Value::as_array).into_iter().flatten().cloned();
         let required = other("required", &listed.chain(marked).collect()).expect("these are names");
         node.insert("required".into(), required);
     }
+}
+
+/// `required` as a boolean. A word such as `yes` is one, unless a property has that name.
+fn required_flag(schema: &Object) -> Option<bool> {
+    let required = schema.get("required")?;
+    let property = required.as_str().and_then(|name| schema.get("properties")?.get(name));
+    flag(required).filter(|_| property.is_none())
 }
 
 fn allow_null(node: &mut Object) {

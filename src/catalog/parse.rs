@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 
 use super::limits::{MAX_DEPTH, MAX_TOOLS, Unusable};
 use super::tool::Tool;
+use crate::base::document::{json_fault, strict_json};
 
 /// Keys that hold the list: in an MCP result or its JSON-RPC envelope, and in OpenAI and Gemini requests.
 const WRAPPERS: [&str; 5] = ["tools", "result", "functions", "functionDeclarations", "function_declarations"];
@@ -38,8 +39,9 @@ impl Contents {
     }
 }
 
-/// Reads JSON or JSON Lines. The error is a fault of syntax.
+/// Reads JSON or JSON Lines, with or without comments. The error is a fault of syntax.
 pub(super) fn json(text: &str) -> Result<Contents> {
+    let text = &strict_json(text);
     let mut reader = JsonReader { text, offset: 0, line: 1, contents: Contents::default() };
     let mut documents = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
     let mut end_of_last = 0;
@@ -47,9 +49,10 @@ pub(super) fn json(text: &str) -> Result<Contents> {
         let document = document.map_err(|error| {
             // A line that lacks its last brace is noticed only on the next one.
             let start = reader.line_of(text[end_of_last..].trim_start());
+            let fault = json_fault(text, &error);
             match end_of_last > 0 && start != error.line() {
-                true => anyhow!("invalid JSON in the value that starts at line {start}: {error}"),
-                false => anyhow!("invalid JSON: {error}"),
+                true => anyhow!("invalid JSON in the value that starts at line {start}: {fault}"),
+                false => anyhow!("invalid JSON: {fault}"),
             }
         })?;
         end_of_last = documents.byte_offset();
@@ -115,6 +118,9 @@ pub(super) fn yaml(text: &str) -> Result<Contents> {
     let options = serde_saphyr::options! {
         // An enum of `on` and `off`, or of `yes` and `no`, is text.
         strict_booleans: true,
+        // So is a room called `007`, or a shelf called `3_1`.
+        leading_zero_numbers_as_strings: true,
+        allow_numeric_underscores: false,
         with_snippet: false,
         // The size of the file bounds these. The limits on aliases stay, since they bound expansion.
         budget: serde_saphyr::budget! {

@@ -51,6 +51,10 @@ fn a_misspelt_key_is_read_and_reported() {
     let slipped = tool(json!({"name": "go", "descripton": "Goes.", "inputschema": schema}));
     assert!(slipped.same_as(&tool(json!({"name": "go", "description": "Goes.", "inputSchema": schema}))));
     assert_eq!(slipped.repairs[0], "the key \"descripton\" is read as `description`");
+    let other_word = tool(json!({"name": "go", "descriptor": "0x2a19"}));
+    assert!(
+        other_word.description.is_empty() && other_word.repairs[0].ends_with("did you mean `description`?")
+    );
     assert!(tool(json!({"name": "go", "outputSchema": schema})).same_as(&tool(json!({"name": "go"}))));
 }
 
@@ -74,6 +78,9 @@ fn every_shape_and_format_gives_the_same_tool() {
         ("a.json", json!([{"name": "set", "description": "Sets.", "input_schema": schema}]).to_string()),
         ("a.jsonl", format!("\u{feff}{mcp}\r\n\r\n{function}\r\n")),
         ("deep/a.yml", yaml.to_owned()),
+        ("a.json", format!("```json\n// Mine\n[{mcp}, /* more */]\n```")),
+        ("a.yaml", yaml.replace(": ", ":\u{a0}")),
+        ("a.yaml", format!("- spec: {function}\n  function: {{type: native, name: execute_service}}")),
     ] {
         let catalog = load(&[(name, &text)]).unwrap();
         assert_eq!(catalog.digest(), Catalog::new(vec![tool(mcp.clone())]).unwrap().digest(), "{text}");
@@ -95,6 +102,7 @@ fn a_broken_file_is_named_with_its_line() {
     for (name, text, place) in [
         ("a.json", "[\n{\"name\": \"a\"},\n{\"name\" \"b\"}]", "line 3"),
         ("a.json", "[\n{\"name\": \"a\"},\n{\"description\": \"b\"}]", "line 3: a tool needs a `name`"),
+        ("a.json", "/* one\ntwo */ [{\"name\": NaN}]", "line 2 column 18; JSON has no NaN"),
         ("a.jsonl", "{\"name\": \"a\"}\n{\"name\": \"b\"\n{\"name\": \"c\"}", "starts at line 2"),
         ("a.yaml", "- name: a\n- name: b\n  description: \"c\" d\n", "line 3"),
     ] {
@@ -143,6 +151,60 @@ fn labels_never_collide() {
 }
 
 #[test]
+fn a_label_has_at_most_64_bytes_and_keeps_what_tells_it_apart() {
+    let (name, long) = ("n".repeat(40), "s".repeat(38));
+    let on = |name: &str, server: String| tool(json!({"name": name, "server": server}));
+    let catalog = Catalog::new(vec![on(&name, format!("{long}-1")), on(&name, format!("{long}-2"))]).unwrap();
+    assert_eq!(labels_of(&catalog), [1, 2].map(|n| format!("{}-{n}__{name}", &long[..20])));
+
+    let alike = (0..12).map(|n| on(&"é".repeat(100), format!("{long}{n}{long}")));
+    let catalog = Catalog::new(alike.collect()).unwrap();
+    for (position, label) in labels_of(&catalog).into_iter().enumerate() {
+        assert!(label.len() <= 64 && catalog.find(label, None) == Some(position), "{label}");
+    }
+}
+
+#[test]
+fn unquoted_values_in_yaml_take_the_type_beside_them() {
+    let yaml = "name: go\nparameters:\n  room: {type: string, enum: [101, 007, 3_1, lobby], default: 101, required: yes}\n  \
+                floor: {type: int, enum: ['1', 02, top], maximum: 1_000}";
+    let catalog = load(&[("rooms.yaml", yaml)]).unwrap();
+    let room = json!({"type": "string", "enum": ["101", "007", "3_1", "lobby"], "default": "101"});
+    let floor = json!({"type": "integer", "enum": [1, 2, "top"], "maximum": 1000});
+    let schema =
+        json!({"type": "object", "properties": {"room": room, "floor": floor}, "required": ["room"]});
+    assert_eq!(catalog.tools()[0].schema, schema);
+    let [quoted, stray] = catalog.warnings() else { panic!("{:?}", catalog.warnings()) };
+    assert!(
+        quoted.contains(r#"["101"] are read as text"#) && stray.contains(r#"["top"] are not of its `type`"#)
+    );
+}
+
+#[test]
+fn a_schema_that_cannot_be_decoded_is_refused_with_the_tools_name() {
+    let read = |schema: Value| Tool::from_value(&json!({"name": "t", "parameters": schema}));
+    let with_next = |next: Value| json!({"properties": {"next": next}, "required": ["next"]});
+    let itself = json!({"$ref": "#"});
+    let wide =
+        |count| json!({"properties": (0..count).map(|n| (format!("p{n}"), json!({}))).collect::<Value>()});
+    let (endless, too_wide) = ("no value of it ends", "limit of 1000 properties");
+    for (schema, cause) in [
+        (with_next(itself.clone()), endless),
+        (with_next(json!({"type": "array", "items": itself, "minItems": 1})), endless),
+        (json!({"properties": {"a": with_next(json!({"allOf": [{"$ref": "#/properties/a"}]}))}}), endless),
+        (wide(MAX_PROPERTIES + 1), too_wide),
+        (with_next(json!({"anyOf": [wide(600), wide(600)]})), too_wide),
+    ] {
+        let error = format!("{:#}", read(schema).unwrap_err());
+        assert!(error.starts_with("tool `t`: ") && error.ends_with(cause), "{error}");
+    }
+    for next in [json!({"anyOf": [itself, {"type": "null"}]}), json!({"type": "array", "items": itself})] {
+        read(with_next(next)).unwrap();
+    }
+    assert_eq!(read(wide(MAX_PROPERTIES)).unwrap().grammar_schema().loosened, []);
+}
+
+#[test]
 fn dialects_become_json_schema() {
     for (written, normal) in [
         (json!({"type": "list(str)"}), json!({"type": "array", "items": {"type": "string"}})),
@@ -150,6 +212,8 @@ fn dialects_become_json_schema() {
         (json!({"type": "any", "description": null}), json!({})),
         (json!("int"), json!({"type": "integer"})),
         (json!({"type": "string", "nullable": true}), json!({"type": ["string", "null"]})),
+        (json!({"additionalProperties": "false"}), json!({"additionalProperties": false})),
+        (json!({"type": "bool", "default": "False"}), json!({"type": "boolean", "default": false})),
         (json!({"minimum": 0, "exclusiveMinimum": true}), json!({"exclusiveMinimum": 0})),
         (json!({"items": [{"type": "str"}]}), json!({"prefixItems": [{"type": "string"}]})),
         (json!({"type": "array", "enum": ["a"]}), json!({"type": "array", "items": {"enum": ["a"]}})),

@@ -11,6 +11,7 @@ use super::grammar::{self, GrammarSchema};
 use super::limits::Unusable;
 use super::normal;
 use super::validate::Validator;
+use super::values::flag;
 use crate::base::digest::Digest;
 
 const MAX_NAME_BYTES: usize = 256;
@@ -55,7 +56,9 @@ impl Tool {
     /// Reads a tool in the shape of MCP, OpenAI (chat or responses), Anthropic or Ollama.
     pub fn from_value(value: &Value) -> Result<Self> {
         ensure!(value.is_object(), "a tool must be an object with a `name`");
-        let inner = value.get("function").filter(|function| function.is_object()).unwrap_or(value);
+        // Home Assistant's Extended OpenAI Conversation has the tool under `spec`, and a script under `function`.
+        let spec = value.get("spec").filter(|spec| spec["name"].is_string());
+        let inner = spec.or(value.get("function").filter(|function| function.is_object())).unwrap_or(value);
         let field = |key: &str| [&inner[key], &value[key]].into_iter().find(|found| !found.is_null());
         let name = match (field("name"), value["type"].as_str()) {
             (Some(name), _) => identifier("name", name)?.context("a tool's `name` is empty")?,
@@ -78,7 +81,7 @@ impl Tool {
             let schema = field_or_typo(&SCHEMA_KEYS).unwrap_or(&Value::Null);
             let schema = normal::arguments(schema, &mut repairs)?;
             let examples = examples(field("examples"))?;
-            let hint = |key: &str| field("annotations").and_then(|annotations| annotations[key].as_bool());
+            let hint = |key: &str| field("annotations").and_then(|annotations| flag(&annotations[key]));
             let hints = Hints { read_only: hint("readOnlyHint"), destructive: hint("destructiveHint") };
             Ok(Self::assemble(name.clone(), server, description, schema, examples, hints, repairs))
         };
@@ -98,7 +101,19 @@ impl Tool {
         let hinted = (hints != Hints::default()).then(|| format!("{hints:?}"));
         let digest = Digest::of(parts.into_iter().chain(examples.iter().chain(&hinted).map(String::as_str)));
         let (validator, grammar) = Default::default();
-        Self { name, server, description, schema, examples, hints, digest, declared: None, repairs, validator, grammar }
+        Self {
+            name,
+            server,
+            description,
+            schema,
+            examples,
+            hints,
+            digest,
+            declared: None,
+            repairs,
+            validator,
+            grammar,
+        }
     }
 
     /// The same tool on `server`.
@@ -121,7 +136,8 @@ impl Tool {
     /// The same tool as its owner has described and narrowed it.
     pub fn with_declared(self: &Arc<Self>, description: String, schema: Value, declared: Declared) -> Self {
         let (name, server, examples) = (self.name.clone(), self.server.clone(), self.examples.clone());
-        let tool = Self::assemble(name, server, description, schema, examples, self.hints, self.repairs.clone());
+        let tool =
+            Self::assemble(name, server, description, schema, examples, self.hints, self.repairs.clone());
         Self { declared: Some(Arc::new((declared, self.clone()))), ..tool }
     }
 
@@ -174,16 +190,19 @@ impl fmt::Display for Tool {
     }
 }
 
-/// The value under a key that looks like a typo of one of `keys`.
+/// The value under a key that is one slip from one of `keys`. A key that is a little further off may be another
+/// word, so it is only reported.
 fn misspelt<'a>(tool: &'a Value, keys: &[&str], repairs: &mut Vec<String>) -> Option<&'a Value> {
     tool.as_object()?.iter().filter(|(_, value)| !value.is_null()).find_map(|(written, value)| {
-        let is_near = |key: &&&str| {
-            written.len().abs_diff(key.len()) <= MAX_TYPOS
-                && strsim::osa_distance(&written.to_lowercase(), &key.to_lowercase()) <= MAX_TYPOS
-        };
-        let key = keys.iter().find(is_near)?;
-        repairs.push(format!("the key {written:?} is read as `{key}`"));
-        Some(value)
+        let similar = keys.iter().filter(|key| written.len().abs_diff(key.len()) <= MAX_TYPOS);
+        let distances =
+            similar.map(|key| (strsim::osa_distance(&written.to_lowercase(), &key.to_lowercase()), key));
+        let (typos, key) = distances.min().filter(|&(typos, _)| typos <= MAX_TYPOS)?;
+        repairs.push(match typos {
+            0 | 1 => format!("the key {written:?} is read as `{key}`"),
+            _ => format!("the key {written:?} is unknown and is ignored; did you mean `{key}`?"),
+        });
+        (typos <= 1).then_some(value)
     })
 }
 

@@ -1,11 +1,12 @@
 //! Checks a value against a whole schema. It never reads a file or the network.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jsonschema::Draft;
 use serde_json::{Value, json};
 
-use super::normal::normal_schema;
-use super::refs;
+use super::keywords::place;
+use super::normal::{normal_schema, normalise};
+use super::{decodable, refs};
 use crate::base::text::head;
 
 /// Messages quote the offending value, which may be of any size.
@@ -41,6 +42,25 @@ impl Validator {
 /// Checks one value against any schema. To check many, keep a [`Validator`].
 pub fn validate(schema: &Value, value: &Value) -> Result<(), String> {
     Validator::new(schema).map_err(|error| error.to_string())?.validate(value)
+}
+
+/// Refuses a schema that would have to be repaired. A reply under it could break what its author meant.
+pub fn check_schema(schema: &Value) -> Result<()> {
+    let mut faults = Vec::new();
+    let normal = normalise(schema, &mut faults)?;
+    decodable::check(&normal)?;
+    refs::walk(&normal, "", &mut |subschema, path| {
+        let keys =
+            subschema["patternProperties"].as_object().into_iter().flat_map(|patterns| patterns.keys());
+        let patterns = keys.map(|key| ("patternProperties", json!(key)));
+        for (keyword, pattern) in patterns.chain(subschema.get("pattern").map(|own| ("pattern", own.clone())))
+        {
+            if !is_pattern(&pattern) {
+                faults.push(format!("`{keyword}` of {} is not a regular expression", place(path)));
+            }
+        }
+    });
+    faults.first().map_or(Ok(()), |fault| bail!("{}", head(fault, MAX_MESSAGE_BYTES)))
 }
 
 fn compile(schema: &Value) -> Result<jsonschema::Validator, String> {

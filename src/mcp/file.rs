@@ -12,8 +12,9 @@ use serde_json::Value;
 
 use super::secrets::Secrets;
 use super::variables::{Environment, Variables};
-use crate::base::http;
-use crate::base::text;
+use crate::base::lenient::boolean;
+use crate::base::paths::expand_home;
+use crate::base::{document, http, text};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_NAME_BYTES: usize = 128;
@@ -44,11 +45,10 @@ pub struct Program {
 
 /// The servers of `path` in its order. Those that are skipped are explained in `warnings`.
 pub fn read(path: &Path, environment: Environment, warnings: &mut Vec<String>) -> Result<Vec<Entry>> {
-    let mut source = text::read_text(path, MAX_FILE_BYTES)?;
-    let invalid = || format!("{} is not valid JSON", path.display());
-    source.push('\n');
-    json_strip_comments::strip(&mut source).with_context(invalid)?;
-    let document: Value = serde_json::from_str(&source).with_context(invalid)?;
+    let source = document::strict_json(&document::read(path, MAX_FILE_BYTES)?);
+    ensure!(!source.trim().is_empty(), "{} is empty", path.display());
+    let document: Value =
+        serde_json::from_str(&source).with_context(|| format!("{} is not valid JSON", path.display()))?;
     let lists: Vec<_> = LISTS.iter().filter_map(|list| document.pointer(list)?.as_object()).collect();
     ensure!(!lists.is_empty(), "{} has no object named `mcpServers` or `servers`", path.display());
     let inputs = document.get("inputs").unwrap_or(&document["mcp"]["inputs"]);
@@ -57,17 +57,25 @@ pub fn read(path: &Path, environment: Environment, warnings: &mut Vec<String>) -
     let project = folder.parent().filter(|_| EDITOR_FOLDERS.iter().any(|name| folder.ends_with(name)));
     let mut entries = Vec::new();
     for (name, entry) in lists.into_iter().flatten() {
-        if entry["disabled"] == true || entry["enabled"] == false {
-            continue;
-        }
         let (workspace, own) = (project.unwrap_or(folder), entry["env"].as_object());
         let variables = Variables { environment, workspace, inputs, own, secrets: Secrets::default() };
-        match (Reader { entry, variables }).entry(name, project) {
-            Ok(entry) => entries.push(entry),
+        let read = |is_on: bool| is_on.then(|| Reader { entry, variables }.entry(name, project)).transpose();
+        match is_enabled(entry).and_then(read) {
+            Ok(entry) => entries.extend(entry),
             Err(error) => warnings.push(format!("{}: server {name:?} is skipped: {error:#}", path.display())),
         }
     }
     Ok(entries)
+}
+
+/// A switch that cannot be read is an error, so that a server which was meant to be off never starts.
+fn is_enabled(entry: &Value) -> Result<bool> {
+    let switch = |key: &str, default: bool| match &entry[key] {
+        Value::Null => Ok(default),
+        value => boolean(value.to_string().trim_matches('"'))
+            .with_context(|| format!("`{key}` must be true or false")),
+    };
+    Ok(!switch("disabled", false)? && switch("enabled", true)?)
 }
 
 struct Reader<'a> {
@@ -95,21 +103,29 @@ impl Reader<'_> {
     }
 
     fn program(&mut self, command: String, project: Option<&Path>) -> Result<Program> {
-        let arguments: Vec<String> = match &self.entry["args"] {
+        let mut arguments: Vec<String> = match &self.entry["args"] {
             Value::Null => Vec::new(),
             Value::Array(items) => items.iter().map(|item| self.text("args", item)).collect::<Result<_>>()?,
             _ => bail!("`args` must be an array"),
         };
+        let at_home = |path: &str| expand_home(path).to_string_lossy().into_owned();
+        // An argument may be a path on another machine or in a container, or no path at all.
+        for argument in
+            arguments.iter_mut().filter(|path| path.starts_with("~/") && expand_home(path).exists())
+        {
+            *argument = at_home(argument);
+        }
         self.variables.secrets.add_arguments(&arguments);
         let workspace = self.variables.workspace;
         let mut env = match self.field("envFile")? {
-            Some(file) => env_file(&text::read_text(workspace.join(file), MAX_FILE_BYTES)?),
+            Some(file) => env_file(&text::read_text(workspace.join(expand_home(file)), MAX_FILE_BYTES)?),
             None => Vec::new(),
         };
         env.iter().for_each(|(name, value)| self.variables.secrets.add(name, value));
         env.extend(self.pairs("env")?);
-        let folder = self.field("cwd")?.map(|cwd| workspace.join(cwd)).or(project.map(PathBuf::from));
-        Ok(Program { command, arguments, env, folder })
+        let folder =
+            self.field("cwd")?.map(|cwd| workspace.join(expand_home(cwd))).or(project.map(PathBuf::from));
+        Ok(Program { command: at_home(&command), arguments, env, folder })
     }
 
     fn http(&mut self, key: &str) -> Result<Endpoint> {
@@ -238,6 +254,22 @@ mod tests {
     }
 
     #[test]
+    fn a_switch_may_be_text_and_a_path_may_start_at_home() {
+        let arguments = ["~/.", "~/not-on-this-machine", "~"];
+        let servers = json!({"servers": {
+            "a": {"command": "a", "disabled": "true"},
+            "b": {"command": "b", "enabled": "False"},
+            "c": {"command": "~/srv/start", "args": arguments, "cwd": "~/srv", "disabled": "false"},
+        }});
+        let read = read_as("a.json", format!("```json\n{servers}\n```\n"));
+        let (entries, home) = (read.entries.unwrap(), std::env::home_dir().unwrap());
+        assert_eq!((entries.len(), read.warnings.len()), (1, 0));
+        let Program { command, arguments: given, folder, .. } = program(&entries[0]);
+        assert_eq!((Path::new(command), folder), (&*home.join("srv/start"), &Some(home.join("srv"))));
+        assert!(Path::new(&given[0]) == home && given[1..] == arguments[1..], "{given:?}");
+    }
+
+    #[test]
     fn a_bad_entry_costs_only_itself_and_is_not_quoted() {
         let cases = [
             (json!({"type": "sse", "url": "http://localhost/hush"}), "HTTP+SSE"),
@@ -247,6 +279,7 @@ mod tests {
             (json!({"command": "a", "env": {"A": ["hush"]}}), "`env` must hold text"),
             (json!({"command": "a", "env": {"A": "hush${env:UNSET}"}}), "UNSET is not set"),
             (json!({"command": "${input:my-key}"}), "set SHORTLIST_INPUT_MY_KEY"),
+            (json!({"command": "a", "disabled": "hush"}), "`disabled` must be true or false"),
             (json!("hush"), "needs a `command` or a `url`"),
         ];
         for (bad, cause) in cases {

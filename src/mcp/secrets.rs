@@ -1,18 +1,22 @@
 //! Keeps what a server was given in confidence out of whatever comes back from it.
 //!
 //! Messages about a server lose every configured value. Its tools and results lose only credentials,
-//! since a plain setting, such as a time zone, may rightly appear in them.
+//! since a plain setting, such as a time zone, may rightly appear in them. For the same reason, a credential
+//! that is an ordinary word is hidden there only where it is labelled as a credential.
 
 use std::cmp::Reverse;
 
 use reqwest::Url;
 use serde_json::Value;
 
+use crate::base::lenient::boolean;
 use crate::base::text;
 
 const HIDDEN: &str = "[hidden]";
 /// Shorter values are switches and numbers, which occur in any text.
 const MIN_BYTES: usize = 4;
+/// A longer run of letters or digits does not turn up by chance.
+const MAX_WORD_BYTES: usize = 12;
 const MAX_MESSAGE_BYTES: usize = 600;
 /// Endings of the words that name a credential, as in `API_KEY`, `--token` or `accessToken`.
 const CREDENTIAL_WORDS: &str =
@@ -69,7 +73,7 @@ impl Secrets {
         // A result often holds JSON as text, and a message may quote one line of a key.
         let quoted = Value::from(value).to_string();
         let forms = [value, &quoted[1..quoted.len() - 1]].into_iter().chain(value.lines()).map(str::trim);
-        for text in forms.filter(|text| text.len() >= MIN_BYTES) {
+        for text in forms.filter(|text| text.len() >= MIN_BYTES && boolean(text).is_none()) {
             match self.values.iter_mut().find(|known| known.text == text) {
                 Some(known) => known.is_credential |= is_credential,
                 None => self.values.push(Secret { text: text.into(), is_credential }),
@@ -89,19 +93,62 @@ impl Secrets {
         self.values.iter().any(|secret| secret.is_credential)
     }
 
+    /// Hides the credentials in a tool's definition. The names in it stay, since calls must use them.
+    pub fn scrub_tool(&self, tool: &mut Value) {
+        self.scrub_field("", tool, &["name", "required", "$ref"]);
+    }
+
     /// Hides the credentials in every string of `value`.
     pub fn scrub(&self, value: &mut Value) {
+        self.scrub_field("", value, &[]);
+    }
+
+    fn scrub_field(&self, key: &str, value: &mut Value, kept_keys: &[&str]) {
         match value {
-            Value::String(text) => {
+            Value::String(text) if !kept_keys.contains(&key) => {
                 for secret in self.values.iter().filter(|secret| secret.is_credential) {
-                    *text = text.replace(&secret.text, HIDDEN);
+                    *text = secret.hidden_in(key, text);
                 }
             }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.scrub(item)),
-            Value::Object(fields) => fields.values_mut().for_each(|field| self.scrub(field)),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.scrub_field(key, item, kept_keys)),
+            Value::Object(fields) => {
+                fields.iter_mut().for_each(|(key, field)| self.scrub_field(key, field, kept_keys));
+            }
             _ => {}
         }
     }
+}
+
+impl Secret {
+    /// `text`, which is the value of `key`, without this credential.
+    fn hidden_in(&self, key: &str, text: &str) -> String {
+        if !self.is_ordinary() || (text == self.text && names_credential(key)) {
+            return text.replace(&self.text, HIDDEN);
+        }
+        let mut pieces = text.split(&self.text);
+        let mut hidden = pieces.next().unwrap_or_default().to_owned();
+        for after in pieces {
+            hidden += if is_labelled(&hidden, after) { HIDDEN } else { &self.text };
+            hidden += after;
+        }
+        hidden
+    }
+
+    /// Whether it is a word or a number, like the passwords `postgres` and `1234`.
+    fn is_ordinary(&self) -> bool {
+        let is_word =
+            self.text.starts_with(char::is_alphabetic) && self.text.chars().skip(1).all(char::is_lowercase);
+        self.text.len() <= MAX_WORD_BYTES && (is_word || self.text.bytes().all(|byte| byte.is_ascii_digit()))
+    }
+}
+
+/// Whether what stands between the two is given as a credential: `PASSWORD=…`, `"token": "…"` or `user:…@`.
+fn is_labelled(before: &str, after: &str) -> bool {
+    let quotes = ['"', '\'', '\\', ' '];
+    let Some(name) = before.trim_end_matches(quotes).strip_suffix([':', '=']) else { return false };
+    let last_word = name.trim_end_matches(quotes).rsplit(|c: char| !c.is_alphanumeric()).next();
+    after.starts_with('@')
+        || last_word.is_some_and(names_credential) && !after.starts_with(char::is_alphanumeric)
 }
 
 /// Only the last word counts: `TOKEN_FILE` and `AUTH_MODE` are plain settings.
@@ -128,5 +175,31 @@ mod tests {
         secrets.scrub(&mut result);
         assert_eq!(result, json!({"a": ["Europe/Oslo 1 /data", "[hidden] [hidden] [hidden] [hidden]"]}));
         assert_eq!(secrets.message("1 Europe/Oslo\n\x1babc\"def"), "1 [hidden]  [hidden]");
+    }
+
+    #[test]
+    fn an_ordinary_word_is_hidden_only_where_it_is_given_as_a_credential() {
+        let mut secrets = Secrets::default();
+        secrets.add("POSTGRES_PASSWORD", "postgres");
+        secrets.add("DISABLE_AUTH", "true");
+        secrets.add("SORT_KEY", "created_at");
+        let schema = json!({"properties": {"db": {"enum": ["postgres"]}}, "required": ["created_at"]});
+        let tool =
+            json!({"name": "postgres_created_at", "description": "Query postgres.", "inputSchema": schema});
+        let data = json!({"text": r#"{"auth": true, "owner": "postgres"}"#, "user": "postgres"});
+        let (mut listed, mut result) = (tool.clone(), data.clone());
+        secrets.scrub_tool(&mut listed);
+        secrets.scrub(&mut result);
+        assert_eq!((listed, result), (tool, data));
+
+        let leak = |password: &str| {
+            let text =
+                format!(r#"PGPASSWORD={password} {{"token": "{password}"}} postgres://me:{password}@db"#);
+            json!({"text": text, "password": password})
+        };
+        let mut result = leak("postgres");
+        secrets.scrub(&mut result);
+        assert_eq!(result, leak(HIDDEN));
+        assert_eq!(secrets.message("cannot log in with postgres"), "cannot log in with [hidden]");
     }
 }

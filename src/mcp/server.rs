@@ -164,7 +164,7 @@ impl Server {
     fn update_tools(&self, listed: Vec<Value>) {
         let (mut tools, mut skipped) = (Vec::new(), Vec::new());
         for mut tool in listed {
-            self.entry.secrets.scrub(&mut tool);
+            self.entry.secrets.scrub_tool(&mut tool);
             match Tool::from_value(&tool) {
                 Ok(tool) => tools.push(Arc::new(tool.with_server(&self.entry.name))),
                 Err(error) => skipped.push(error),

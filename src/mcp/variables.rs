@@ -68,7 +68,7 @@ impl Variables<'_> {
         let declared = declared.unwrap_or(&Value::Null);
         let value = (self.environment)(&name).or(declared["default"].as_str().map(String::from));
         let value = value.with_context(|| format!("the input `{id}` has no value; set {name}"))?;
-        match declared["password"] == true {
+        match declared["password"] == true || declared["password"] == "true" {
             true => self.secrets.add_credential(&value),
             false => self.secrets.add(id, &value),
         }

@@ -62,12 +62,29 @@ fn build(manifest: &Manifest, recipe: &Recipe, source: &Path, scratch: &Path) ->
     Ok(quantized)
 }
 
-fn write_f16(manifest: &Manifest, recipe: &Recipe, source: &Path, target: &Path) -> Result<()> {
+/// Where the GGUF file that has the model's vocabulary and no weights lies, or will.
+pub fn vocabulary_output(manifest: &Manifest, recipe: &Recipe) -> PathBuf {
+    output(manifest, recipe).with_extension("vocabulary")
+}
+
+/// Needs all of the checkpoint in `source` but its weights.
+pub fn write_vocabulary(manifest: &Manifest, recipe: &Recipe, source: &Path) -> Result<()> {
+    let mut bytes = Vec::new();
+    gguf::write_header(&mut bytes, &metadata(manifest, recipe, source)?.1, &[])?;
+    paths::write_atomically(&vocabulary_output(manifest, recipe), &bytes)
+}
+
+fn metadata(manifest: &Manifest, recipe: &Recipe, source: &Path) -> Result<(Config, Vec<(String, Field)>)> {
     let config: Config = vocabulary::read_json(&source.join(CONFIG))?;
     let mut fields = config.fields()?;
     fields.push(("general.name".into(), Field::Text(manifest.name.clone())));
     fields.push(("general.license".into(), Field::Text(manifest.license.clone())));
     fields.extend(vocabulary::fields(manifest, recipe, source, config.vocab_size as usize)?);
+    Ok((config, fields))
+}
+
+fn write_f16(manifest: &Manifest, recipe: &Recipe, source: &Path, target: &Path) -> Result<()> {
+    let (config, fields) = metadata(manifest, recipe, source)?;
     let weights =
         Safetensors::open(&source.join(WEIGHTS)).with_context(|| format!("cannot read {WEIGHTS}"))?;
     let mut tensors = Vec::new();

@@ -12,13 +12,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::adapter::Adapter;
-use crate::base::text::read_text;
+use crate::base::document::{self, Header};
+use crate::base::lenient::Lenient;
 
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
-const VERSION: i64 = 1;
+const VERSION: u32 = 1;
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
 const BUILT_IN: &[&str] = &[
@@ -138,22 +139,23 @@ pub fn manifests() -> &'static [Manifest] {
 impl Manifest {
     /// The built-in manifest of that name, in any case, or the one in that `.toml` file.
     pub(super) fn find(spec: &str) -> Result<Option<Self>> {
-        if !spec.ends_with(".toml") {
+        if !spec.to_ascii_lowercase().ends_with(".toml") {
             return Ok(manifests().iter().find(|manifest| manifest.name.eq_ignore_ascii_case(spec)).cloned());
         }
         let beside = |file: &str| Ok(Cow::Owned(fs::read(Path::new(spec).with_file_name(file))?));
-        let read = || Self::parse(&read_text(spec, MAX_MANIFEST_BYTES)?, beside);
+        let read = || Self::parse(&document::read(spec, MAX_MANIFEST_BYTES)?, beside);
         read().map(Some).with_context(|| format!("cannot read the manifest {spec}"))
     }
 
     pub(super) fn parse(text: &str, beside: impl Fn(&str) -> Result<Cow<'static, [u8]>>) -> Result<Self> {
-        let mut table: toml::Table = text.parse()?;
-        match table.remove("version").and_then(|version| version.as_integer()) {
+        match document::from_toml::<Header>(text)?.version {
             Some(VERSION) => {}
             Some(newer) if newer > VERSION => bail!("version {newer} needs a newer shortlist"),
             _ => bail!("it must say `version = {VERSION}`"),
         }
-        let mut manifest: Self = table.try_into()?;
+        let mut table: toml::Table = text.parse()?;
+        table.remove("version");
+        let mut manifest = Self::deserialize(Lenient(table))?;
         manifest.check()?;
         if let Some(llm) = &mut manifest.llm {
             let imatrix = llm.convert.iter_mut().flat_map(|recipe| &mut recipe.imatrix);

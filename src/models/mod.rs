@@ -115,6 +115,32 @@ pub fn llm(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
     Ok(llm.inheriting())
 }
 
+/// Like [`llm`], for counting tokens: the file may hold the vocabulary alone, so that no weights are fetched.
+///
+/// A model that is published as GGUF has its vocabulary in the same file as its weights. If it is named, it is
+/// pulled. If it is only the default, the small default's vocabulary stands in until it is pulled.
+pub fn vocabulary(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
+    let (own, manifest) = locate_llm(spec, accelerated)?;
+    let Some(manifest) = manifest.filter(|manifest| !manifest.is_pulled()) else { return Ok(own) };
+    let Some(recipe) = manifest.recipe() else {
+        if spec.is_some() {
+            return llm(spec, accelerated);
+        }
+        let small = vocabulary(Some(default_llm(false)), false)?;
+        tracing::info!("{} is not pulled, so tokens are counted as {} counts them", own.name, small.name);
+        return Ok(Llm { budget: own.budget, ..small });
+    };
+    let (hub, mut small_files) = (Hub::from_env(), manifest.clone());
+    small_files.files.remove(manifest::WEIGHTS);
+    let path = convert::vocabulary_output(&manifest, recipe);
+    if !path.exists() {
+        hub.fetch(&small_files)
+            .and_then(|()| convert::write_vocabulary(&manifest, recipe, &hub.folder(&manifest)))
+            .with_context(|| format!("cannot pull the vocabulary of {}", own.name))?;
+    }
+    Ok(Llm { path, ..own })
+}
+
 /// Like [`llm`], but never downloads: `None` means that the model is yet to be pulled.
 pub fn pulled_llm(spec: Option<&str>, accelerated: bool) -> Result<Option<Llm>> {
     let (llm, manifest) = locate_llm(spec, accelerated)?;
@@ -262,6 +288,14 @@ mod tests {
         fs::rename(copy, &tuned).unwrap();
         File::options().write(true).open(&tuned).unwrap().write_all_at(b"tuned", size / 2).unwrap();
         assert!(!has_adapter(&tuned));
+    }
+
+    #[test]
+    fn counting_tokens_never_pulls_the_large_default() {
+        let was_pulled = pulled_llm(None, true).unwrap().is_some();
+        let counted = vocabulary(None, true).unwrap();
+        assert_eq!((&*counted.name, counted.budget), (default_llm(was_pulled), 1200));
+        assert_eq!(pulled_llm(None, true).unwrap().is_some(), was_pulled);
     }
 
     #[test]

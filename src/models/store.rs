@@ -36,7 +36,11 @@ pub fn cached_sha256(path: &Path, notes: &Path) -> Result<String> {
     let metadata = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
     let stamp = format!("{} {}.{} ", metadata.len(), metadata.mtime(), metadata.mtime_nsec());
     let note = notes.join(Digest::of([path.as_os_str().as_bytes()]).to_string());
-    if let Some(known) = fs::read_to_string(&note).unwrap_or_default().strip_prefix(&stamp) {
+    // A note that is cut or garbled says nothing about the file.
+    if let Some(known) = fs::read_to_string(&note).unwrap_or_default().strip_prefix(&stamp)
+        && known.len() == 2 * size_of::<Digest>()
+        && known.bytes().all(|byte| byte.is_ascii_hexdigit())
+    {
         return Ok(known.to_owned());
     }
     let digest = sha256(path)?;
@@ -135,6 +139,19 @@ mod tests {
         assert_eq!(checksum("xyz", SystemTime::UNIX_EPOCH), abc);
         assert_eq!(checksum("abcd", SystemTime::UNIX_EPOCH), sha256(&path).unwrap());
         assert_eq!(checksum("wxyz", SystemTime::now()), sha256(&path).unwrap());
+    }
+
+    #[test]
+    fn a_note_that_is_cut_or_garbled_is_made_again() {
+        let (file, notes) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempdir().unwrap());
+        let right = cached_sha256(file.path(), notes.path()).unwrap();
+        let note = fs::read_dir(&notes).unwrap().next().unwrap().unwrap().path();
+        let whole = fs::read(&note).unwrap();
+        for (lost, filler) in [(1, 0), (64, 0), (10, 10), (whole.len(), 0)] {
+            fs::write(&note, [&whole[..whole.len() - lost], &vec![0; filler]].concat()).unwrap();
+            assert_eq!(cached_sha256(file.path(), notes.path()).unwrap(), right);
+            assert_eq!(fs::read(&note).unwrap(), whole);
+        }
     }
 
     #[test]

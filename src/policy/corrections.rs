@@ -1,14 +1,18 @@
 //! The examples that users add one by one, kept in one file for every process.
 //!
-//! Writers take turns under a lock and replace the file whole, so readers need none.
+//! Writers take turns under a lock and replace the file whole, so readers need none. A damaged file is set
+//! aside, and the corrections that can still be read in it are kept.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use tracing::warn;
 
-use super::watched::{VERSION, read_versioned};
+use super::watched::{MAX_FILE_BYTES, VERSION, Watched, read_versioned};
+use crate::base::document::NewerVersion;
 use crate::base::paths;
 use crate::base::text::head;
 use crate::catalog::{Catalog, Tool};
@@ -17,6 +21,8 @@ use crate::retrieval::spoken;
 const MAX_TEXT_BYTES: usize = 1000;
 /// With the longest texts, this many still fit the size that a file may have.
 const MAX_CORRECTIONS: usize = 5000;
+/// Room for the longest text and names, with every character escaped.
+const MAX_STORED_BYTES: usize = 16 << 10;
 /// Words that two ways of saying one request may differ in. Any other word can turn its meaning around.
 const COURTESIES: [&str; 5] = ["please", "thanks", "kindly", "hey", "the"];
 const OPENINGS: [&str; 3] = ["can you ", "could you ", "would you "];
@@ -58,13 +64,25 @@ struct Stored {
     corrections: Vec<Correction>,
 }
 
-pub(super) fn path() -> PathBuf {
+fn path() -> PathBuf {
     paths::state_dir().join("examples.json")
 }
 
 /// Oldest first.
 pub fn list() -> Result<Vec<Correction>> {
-    read(&path())
+    read(&path()).or_else(|_| lock().and_then(|_lock| read_or_repair()))
+}
+
+/// Follows the file. While it does, damage is only reported, since it may be an editor's save in progress.
+pub(super) fn watch() -> Result<Watched<Vec<Correction>>> {
+    let corrections = match list() {
+        Err(error) if !error.is::<NewerVersion>() => {
+            warn!("{error:#}");
+            salvage(&path()).unwrap_or_default()
+        }
+        outcome => outcome?,
+    };
+    Ok(Watched::starting_with(corrections, &path(), read))
 }
 
 /// Stores a checked correction, in place of any with the same wording.
@@ -84,15 +102,45 @@ pub fn remove(text: &str) -> Result<Option<Correction>> {
 }
 
 fn change<T>(edit: impl FnOnce(&mut Vec<Correction>) -> Result<T>) -> Result<T> {
-    let path = path();
-    let lock =
-        fs::create_dir_all(paths::state_dir()).and_then(|()| File::create(path.with_extension("lock")));
-    let lock = lock.and_then(|file| file.lock().map(|()| file));
-    let _lock = lock.with_context(|| format!("cannot write {}", path.display()))?;
-    let mut corrections = list()?;
+    let _lock = lock()?;
+    let mut corrections = read_or_repair()?;
     let result = edit(&mut corrections)?;
-    paths::write_atomically(&path, &serde_json::to_vec_pretty(&Stored { version: VERSION, corrections })?)?;
-    Ok(result)
+    write(corrections).map(|()| result)
+}
+
+fn lock() -> Result<File> {
+    let file =
+        fs::create_dir_all(paths::state_dir()).and_then(|()| File::create(path().with_extension("lock")));
+    let locked = file.and_then(|file| file.lock().map(|()| file));
+    locked.with_context(|| format!("cannot write {}", path().display()))
+}
+
+fn write(corrections: Vec<Correction>) -> Result<()> {
+    paths::write_atomically(&path(), &serde_json::to_vec_pretty(&Stored { version: VERSION, corrections })?)
+}
+
+/// The caller holds the lock.
+fn read_or_repair() -> Result<Vec<Correction>> {
+    let damage = match read(&path()) {
+        Err(error) if !error.is::<NewerVersion>() => error,
+        outcome => return outcome,
+    };
+    let kept = salvage(&path()).with_context(|| format!("cannot read {}", path().display()))?;
+    let (aside, count) = (paths::set_aside(&path())?, kept.len());
+    warn!("{damage:#}; it is set aside as {}, and {count} of its corrections could be kept", aside.display());
+    write(kept.clone()).map(|()| kept)
+}
+
+/// Each whole correction in a file, whatever lies around it.
+fn salvage(path: &Path) -> Result<Vec<Correction>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    let correction_at = |start: usize| {
+        let rest = &bytes[start..bytes.len().min(start + MAX_STORED_BYTES)];
+        Correction::deserialize(&mut serde_json::Deserializer::from_slice(rest)).ok()
+    };
+    let starts = (0..bytes.len()).filter(|&at| bytes[at] == b'{');
+    Ok(starts.filter_map(correction_at).take(MAX_CORRECTIONS).collect())
 }
 
 fn take(all: &mut Vec<Correction>, text: &str) -> Option<Correction> {
@@ -100,7 +148,7 @@ fn take(all: &mut Vec<Correction>, text: &str) -> Option<Correction> {
     all.iter().position(|correction| wording(&correction.text) == words).map(|position| all.remove(position))
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<Correction>> {
+fn read(path: &Path) -> Result<Vec<Correction>> {
     if path.exists() { Ok(read_versioned::<Stored>(path)?.corrections) } else { Ok(Vec::new()) }
 }
 

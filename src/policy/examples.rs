@@ -40,7 +40,7 @@ impl Examples {
         let watch = |path: &PathBuf| Watched::load(path, |path: &Path| read_versioned(path));
         Ok(Self {
             files: files.iter().map(watch).collect::<Result<_>>()?,
-            corrections: Some(Watched::load(&corrections::path(), corrections::read)?),
+            corrections: Some(corrections::watch()?),
         })
     }
 

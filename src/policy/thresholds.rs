@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::pattern::Pattern;
+use crate::base::lenient::Lenient;
 use crate::catalog::{Catalog, Tool};
 
 /// Stands for every tool that has no threshold of its own.
@@ -28,12 +29,13 @@ impl Threshold {
 
     /// Reads a number for all tools, or a table of them by name.
     pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Self>, D::Error> {
+        let number = |value: &Value| f64::deserialize(Lenient(value)).ok();
         let list = match Value::deserialize(input)? {
             Value::Null => Ok(Vec::new()),
             Value::Object(table) => {
-                table.iter().map(|(tool, value)| Self::new(tool, value.as_f64())).collect()
+                table.iter().map(|(tool, value)| Self::new(tool, number(value))).collect()
             }
-            value => Self::new(ALL, value.as_f64()).map(|all| vec![all]),
+            value => Self::new(ALL, number(&value)).map(|all| vec![all]),
         };
         list.map_err(D::Error::custom)
     }

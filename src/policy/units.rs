@@ -56,7 +56,9 @@ const UNITS: &[Row] = &[
     row!("foot, feet, ft", Length, Length::from_feet),
     row!("yard, yd", Length, Length::from_yards),
     row!("mile, mi", Length, Length::from_miles),
-    ("millisecond, ms, msec, milli", Dimension::Time, |value| value * SignedDuration::from_millis(1).as_secs_f64()),
+    ("millisecond, ms, msec, milli", Dimension::Time, |value| {
+        value * SignedDuration::from_millis(1).as_secs_f64()
+    }),
     ("second, sec, s", Dimension::Time, |value| value),
     ("minute, min", Dimension::Time, |value| value * SignedDuration::from_mins(1).as_secs_f64()),
     ("hour, hr, h", Dimension::Time, |value| value * SignedDuration::from_hours(1).as_secs_f64()),
@@ -81,8 +83,14 @@ const UNITS: &[Row] = &[
     row!("mile per hour, mph", Speed, Speed::from_miles_per_hour),
     row!("revolution per minute, rpm", Rotation, AngularVelocity::from_rpm),
     row!("radian per second", Rotation, AngularVelocity::from_radians_per_second),
-    row!("degree per second", Rotation, |value: f64| AngularVelocity::from_radians_per_second(value.to_radians())),
-    row!("degree celsius, celsius, centigrade, degree centigrade, degree c, c", Temperature, Temperature::from_celsius),
+    row!("degree per second", Rotation, |value: f64| AngularVelocity::from_radians_per_second(
+        value.to_radians()
+    )),
+    row!(
+        "degree celsius, celsius, centigrade, degree centigrade, degree c, c",
+        Temperature,
+        Temperature::from_celsius
+    ),
     row!("degree fahrenheit, fahrenheit, degree f, f", Temperature, Temperature::from_fahrenheit),
     row!("newton, n", Force, Force::from_newtons),
     row!("kilonewton, kn", Force, |value| Force::from_newtons(1000.0 * value)),
@@ -118,7 +126,8 @@ impl Unit {
     }
 
     fn named(name: &str) -> Option<Self> {
-        let &(names, dimension, to_base) = UNITS.iter().find(|row| row.0.split(", ").any(|own| own == name))?;
+        let &(names, dimension, to_base) =
+            UNITS.iter().find(|row| row.0.split(", ").any(|own| own == name))?;
         let offset = to_base(0.0);
         Some(Self { dimension, name: names.split(", ").next()?, scale: to_base(1.0) - offset, offset })
     }

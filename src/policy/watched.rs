@@ -4,17 +4,16 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
+use crate::base::document::{self, Header};
 use crate::base::sync::lock;
-use crate::base::text::read_text;
 
 /// The format version of the files of examples, corrections and values.
 pub const VERSION: u32 = 1;
-const MAX_FILE_BYTES: u64 = 16 << 20;
+pub(super) const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A file's inode, size and time of change. Absent if the file is.
 type Stamp = Option<(u64, u64, i64, i64)>;
@@ -30,6 +29,11 @@ impl<T> Watched<T> {
     pub fn load(path: &Path, read: fn(&Path) -> Result<T>) -> Result<Self> {
         let last = Mutex::new((stamp(path), Arc::new(read(path)?)));
         Ok(Self { path: path.into(), read, last })
+    }
+
+    /// Uses `contents` until the file can be read.
+    pub fn starting_with(contents: T, path: &Path, read: fn(&Path) -> Result<T>) -> Self {
+        Self { path: path.into(), read, last: Mutex::new((None, Arc::new(contents))) }
     }
 
     /// The same `Arc` until the file changes. A change that cannot be read is reported once, and ignored.
@@ -55,27 +59,7 @@ fn stamp(path: &Path) -> Stamp {
 
 /// Reads a YAML or JSON file whose `version`, if it has one, is not newer than ours.
 pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u32,
-    }
-    let text = read_text(path, MAX_FILE_BYTES)?;
-    // The version comes first: a newer file's unknown keys are not the cause to report.
-    let version = parse(&text).map_or(VERSION, |header: Header| header.version);
-    let name = path.display();
-    ensure!(version <= VERSION, "{name} has version {version}, and this shortlist reads up to {VERSION}");
-    parse(&text).with_context(|| format!("in {name}"))
-}
-
-fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    if let Ok(json) = serde_json::from_str(text) {
-        return Ok(json);
-    }
-    ensure!(!text.trim().is_empty(), "the file is empty");
-    let options = serde_saphyr::options! {
-        strict_booleans: true,
-        with_snippet: false,
-        budget: serde_saphyr::budget! { max_events: 4_000_000, max_nodes: 2_000_000 },
-    };
-    Ok(serde_saphyr::from_str_with_options(text, options)?)
+    let text = document::read(path, MAX_FILE_BYTES)?;
+    document::from_yaml_or_json::<Header>(&text).unwrap_or_default().check(path, VERSION)?;
+    document::from_yaml_or_json(&text).with_context(|| format!("in {}", path.display()))
 }

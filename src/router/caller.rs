@@ -10,7 +10,7 @@ use super::record::{Finish, Prefix, Record};
 use super::request::{Control, Options};
 use super::task::Task;
 use crate::base::cancel::Cancel;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, check_schema};
 use crate::chat::{Call, Conversation};
 use crate::llm::{Lane, Prefixes, ValueOdds};
 
@@ -79,6 +79,9 @@ impl Profile {
 
     /// Refuses thresholds that no call of this caller could be held to.
     pub fn check(&self, options: &Options) -> Result<(), RouteError> {
+        options.format.iter().try_for_each(check_schema).map_err(|error| {
+            RouteError::BadRequest(format!("the response format cannot be kept to as it is written: {error}"))
+        })?;
         if self.has_confidence || !options.min_confidence.is_set() {
             return Ok(());
         }
@@ -136,7 +139,12 @@ pub struct Proposal {
 impl Proposal {
     /// Calls that took no model, by their tools' labels.
     pub(super) fn given(calls: impl IntoIterator<Item = (String, Value)>) -> Self {
-        let call = |(name, arguments)| ProposedCall { name, arguments, odds: ValueProbabilities::Given, ..ProposedCall::default() };
+        let call = |(name, arguments)| ProposedCall {
+            name,
+            arguments,
+            odds: ValueProbabilities::Given,
+            ..ProposedCall::default()
+        };
         let record = Record { prefix: Prefix::Warm, ..Record::default() };
         Self { calls: calls.into_iter().map(call).collect(), record, ..Self::default() }
     }
@@ -144,9 +152,15 @@ impl Proposal {
     pub(super) fn confirmed(calls: Vec<Call>, catalog: &Catalog) -> Self {
         let label = |call: &Call| {
             let tool = catalog.find(&call.name, call.server.as_deref());
-            tool.map_or_else(|| format!("{}/{}", call.server.as_deref().unwrap_or_default(), call.name), |tool| catalog.label(tool).into())
+            tool.map_or_else(
+                || format!("{}/{}", call.server.as_deref().unwrap_or_default(), call.name),
+                |tool| catalog.label(tool).into(),
+            )
         };
-        Self { is_confirmed: true, ..Self::given(calls.into_iter().map(|call| (label(&call), call.arguments))) }
+        Self {
+            is_confirmed: true,
+            ..Self::given(calls.into_iter().map(|call| (label(&call), call.arguments)))
+        }
     }
 
     /// Records that the model answered from `menu`, in a prompt of `prompt_tokens`.

@@ -36,7 +36,11 @@ impl<'a> ClaimFilter<'a> {
     /// Decides on what there is, and returns the pieces that may be sent.
     pub fn flush(&mut self) -> Vec<String> {
         let held = std::mem::take(&mut self.held);
-        if held.is_empty() || *self.is_claim.get_or_insert_with(|| claims(&held.concat(), self.is_verb)) { Vec::new() } else { held }
+        if held.is_empty() || *self.is_claim.get_or_insert_with(|| claims(&held.concat(), self.is_verb)) {
+            Vec::new()
+        } else {
+            held
+        }
     }
 
     pub fn has_caught_a_claim(&self) -> bool {
@@ -47,14 +51,17 @@ impl<'a> ClaimFilter<'a> {
 fn claims(text: &str, is_verb: &dyn Fn(&str) -> bool) -> bool {
     let all: Vec<_> = words(text).collect();
     let acts = |word: &str| !is_listed(word, TALKING) && terms(word).iter().any(|stem| is_verb(stem));
-    let leads_to_an_action = |rest: &[&str]| rest.iter().find(|word| !is_listed(word, AUXILIARIES)).is_some_and(|word| acts(word));
+    let leads_to_an_action =
+        |rest: &[&str]| rest.iter().find(|word| !is_listed(word, AUXILIARIES)).is_some_and(|word| acts(word));
     let is_claim_at = |at: usize| {
         let (word, rest) = (all[at], &all[at + 1..]);
         let next_is = |list| rest.first().is_some_and(|next| is_listed(next, list));
         is_listed(word, "i") && leads_to_an_action(rest)
             || is_listed(word, "is are re") && next_is("now")
             || is_listed(word, "has have") && next_is("been") && leads_to_an_action(rest)
-            || word.ends_with("ing") && acts(word) && all[..at].iter().all(|lead| is_listed(lead, "ok okay sure alright"))
+            || word.ends_with("ing")
+                && acts(word)
+                && all[..at].iter().all(|lead| is_listed(lead, "ok okay sure alright"))
     };
     // The model sometimes reads its own instructions aloud.
     let is_leak = text.contains("<tool") || text.contains("\"arguments\"") || text.contains("XML tags");
@@ -68,10 +75,14 @@ mod tests {
     #[test]
     fn claims_and_promises_are_told_from_refusals_and_small_talk() {
         let is_claim = |text: &str| claims(text, &|stem| ["open", "set", "tell"].contains(&stem));
-        for text in ["Yes, I can open it for you.", "Great! I've set it.", "You are now in the hall", "Opening it."] {
+        for text in
+            ["Yes, I can open it for you.", "Great! I've set it.", "You are now in the hall", "Opening it."]
+        {
             assert!(is_claim(text), "{text}");
         }
-        for text in ["I can't open that.", "I did not set it.", "I can tell you a joke.", "Shops open at nine."] {
+        for text in
+            ["I can't open that.", "I did not set it.", "I can tell you a joke.", "Shops open at nine."]
+        {
             assert!(!is_claim(text), "{text}");
         }
     }

@@ -76,7 +76,9 @@ impl Indexer {
         let mut variants = lock(&toolbox.variants);
         let serves = |built: &&Arc<Toolbox>| {
             let origin = &built.origin;
-            origin.toolset == toolset && origin.examples.is_same(&examples) && origin.overlay.is_same(&overlay)
+            origin.toolset == toolset
+                && origin.examples.is_same(&examples)
+                && origin.overlay.is_same(&overlay)
         };
         if let Some(found) = [toolbox].into_iter().chain(variants.get(&toolset)).find(serves) {
             return Ok(found.clone());

@@ -52,7 +52,9 @@ impl Pending {
         let before: Conversation = conversation[..conversation.len() - 1].iter().cloned().collect();
         let request = Digest::of(before.request());
         let replies = || before.since_request().iter().filter(|message| message.role == Role::Assistant);
-        let was_asked = |question: &Question| question.request == request && replies().any(|reply| holds(reply, &question.text));
+        let was_asked = |question: &Question| {
+            question.request == request && replies().any(|reply| holds(reply, &question.text))
+        };
         let at = questions.iter().rposition(was_asked)?;
         questions.remove(at).map(|question| question.calls)
     }
@@ -61,7 +63,11 @@ impl Pending {
 /// The question may have been sent as text, inside JSON, or in a call that hands in the answer.
 fn holds(reply: &Message, question: &str) -> bool {
     let is_in = |value: &Value| {
-        value.as_object().into_iter().flatten().any(|(_, text)| text.as_str().is_some_and(|text| text.contains(question)))
+        value
+            .as_object()
+            .into_iter()
+            .flatten()
+            .any(|(_, text)| text.as_str().is_some_and(|text| text.contains(question)))
     };
     reply.content.contains(question)
         || serde_json::from_str(&reply.content).is_ok_and(|value| is_in(&value))
@@ -75,7 +81,8 @@ mod tests {
     #[test]
     fn a_minutes_silence_drops_the_calls() {
         let (pending, asked, request) = (Pending::default(), Instant::now(), Conversation::of("Open it"));
-        let answered = request.followed_by([Message::new(Role::Assistant, "Open?"), Message::new(Role::User, "Yes")]);
+        let answered =
+            request.followed_by([Message::new(Role::Assistant, "Open?"), Message::new(Role::User, "Yes")]);
         let is_found = |seconds| {
             pending.keep(&request, "Open?", Vec::new(), asked);
             pending.take(&answered, asked + Duration::from_secs(seconds)).is_some()

@@ -38,7 +38,8 @@ pub fn phrase_answer(
     let Some(proposal) = proposal(catalog, request) else { return Ok(None) };
     let (offer, values, wording) = (Some(&Offer::GIVEN), &Values::default(), &Wording::default());
     let (always, denied) = (&[], Denied::Nothing);
-    let rules = Rules { catalog, always, conversation, options, offer, denied, values, is_verb: &|_| false, wording };
+    let rules =
+        Rules { catalog, always, conversation, options, offer, denied, values, is_verb: &|_| false, wording };
     let admitted = admit(&proposal, &rules)?;
     if admitted.calls.is_empty() {
         return Ok(None);

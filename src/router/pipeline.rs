@@ -13,13 +13,13 @@ use super::error::RouteError;
 use super::menu::Offer;
 use super::offer;
 use super::phrase::{self, phrase_answer};
-use super::reply::Replier;
-use super::results::{self, Failure};
-use super::structured;
 use super::planner::{Planner, most_tools};
 use super::rank::{Ranked, Ranking, rank};
+use super::reply::Replier;
 use super::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
+use super::results::{self, Failure};
 use super::scope::{Denied, allowed_part};
+use super::structured;
 use super::task::Task;
 use super::toolbox::Toolbox;
 use crate::base::cancel::Cancel;
@@ -76,17 +76,35 @@ impl Router {
     }
 
     /// Routes a request that may want its answer as a call.
-    fn route_to_an_answer(&mut self, toolbox: &Toolbox, request: &Request, control: &mut Control) -> Result<Answer, RouteError> {
+    fn route_to_an_answer(
+        &mut self,
+        toolbox: &Toolbox,
+        request: &Request,
+        control: &mut Control,
+    ) -> Result<Answer, RouteError> {
         let (catalog, Request { conversation, options }) = (toolbox.catalog(), request);
         if let Some(tool) = structured::answer_tool(catalog, options) {
             let options = structured::options_for(tool, catalog, options);
-            let (request, mut muted) = (Request { conversation: conversation.clone(), options }, Control::new(&control.cancel));
-            return Ok(structured::as_call(self.route(toolbox, &request, Some(tool), &mut muted)?, tool, catalog));
+            let (request, mut muted) =
+                (Request { conversation: conversation.clone(), options }, Control::new(&control.cancel));
+            return Ok(structured::as_call(
+                self.route(toolbox, &request, Some(tool), &mut muted)?,
+                tool,
+                catalog,
+            ));
         }
         // After a result, a small model that must call something undoes its own work. It may end in text instead.
-        if options.tool_choice == ToolChoice::Required && conversation.calls_made().next().is_some() && !self.profile().is_remote {
+        if options.tool_choice == ToolChoice::Required
+            && conversation.calls_made().next().is_some()
+            && !self.profile().is_remote
+        {
             let options = Options { tool_choice: ToolChoice::Auto, ..options.clone() };
-            return self.route(toolbox, &Request { conversation: conversation.clone(), options }, None, control);
+            return self.route(
+                toolbox,
+                &Request { conversation: conversation.clone(), options },
+                None,
+                control,
+            );
         }
         self.route(toolbox, request, None, control)
     }
@@ -99,23 +117,29 @@ impl Router {
         control: &mut Control,
     ) -> Result<Answer, RouteError> {
         let Request { conversation: original, options } = request;
-        let (catalog, planner, wording) = (toolbox.catalog(), self.planner.clone(), &toolbox.overlay().wording);
+        let (catalog, planner, wording) =
+            (toolbox.catalog(), self.planner.clone(), &toolbox.overlay().wording);
         let is_remote = self.profile().is_remote;
 
         // Some replies need no model: a yes or no to a read-back, a phrase, and some accounts of results.
-        let (waiting, said) = (options.pending.take(original, Instant::now()), original.new_request().unwrap_or_default());
+        let (waiting, said) =
+            (options.pending.take(original, Instant::now()), original.new_request().unwrap_or_default());
         let is_dropped = waiting.is_some() && wording.is_no(said);
         let released = waiting.filter(|_| wording.is_yes(said) && options.tool_choice != ToolChoice::None);
-        let given = released.map(|calls| Proposal::confirmed(calls, catalog)).or_else(|| phrase::proposal(catalog, request));
+        let given = released
+            .map(|calls| Proposal::confirmed(calls, catalog))
+            .or_else(|| phrase::proposal(catalog, request));
         // A large model tells a failure well, and may find a way around it.
-        let report = results::report(original, catalog, wording).filter(|report| report.is_templated || !is_remote);
+        let report =
+            results::report(original, catalog, wording).filter(|report| report.is_templated || !is_remote);
         let report = report.filter(|_| !options.demands_a_call());
         let is_halted = report.as_ref().is_some_and(|report| report.failure == Some(Failure::OfAction));
         let is_settled = given.is_some() || is_dropped || is_halted;
 
         // Rank, and scope.
         let named = offer::named_tool(toolbox, original, options)?;
-        let is_open = !is_settled && named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
+        let is_open =
+            !is_settled && named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
         let started = Instant::now();
         let mut ranking = if is_open { self.rank(toolbox, original, options)? } else { Ranking::default() };
         answer_tool.into_iter().for_each(|tool| ranking.remove(tool));
@@ -129,7 +153,9 @@ impl Router {
             Task { toolbox, planner: &planner, conversation: &conversation, options, ranking: &ranking };
         let has_steps_left = !options.parallel_calls && ranking.steps.len() > original.calls_made().count()
             || ranking.parts.iter().any(|part| !part.is_served);
-        let is_settled = is_settled || denied == Denied::All || !has_steps_left && report.as_ref().is_some_and(|report| report.is_templated);
+        let is_settled = is_settled
+            || denied == Denied::All
+            || !has_steps_left && report.as_ref().is_some_and(|report| report.is_templated);
 
         // Menu.
         let (offer, strategy) = match named {
@@ -163,8 +189,17 @@ impl Router {
 
         // Admit.
         let (conversation, offer, always) = (&conversation, offer.as_ref(), toolbox.always());
-        let rules =
-            Rules { catalog, always, conversation, options, offer, denied, values: &values, is_verb: &is_verb, wording };
+        let rules = Rules {
+            catalog,
+            always,
+            conversation,
+            options,
+            offer,
+            denied,
+            values: &values,
+            is_verb: &is_verb,
+            wording,
+        };
         let mut admitted = admit(&proposal, &rules).map_err(|error| self.profile().blame(error))?;
         if is_dropped && admitted.calls.is_empty() {
             admitted.say(&wording.dropped);

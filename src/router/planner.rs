@@ -82,13 +82,15 @@ impl Planner {
         ]);
         let note = (toolbox.is_persistent() && catalog.len() > SLOW_TO_COUNT)
             .then(|| paths::cache_dir().join("tokens").join(key.to_string()));
-        let tokens = match note.as_ref().and_then(|path| std::fs::read_to_string(path).ok()?.parse().ok()) {
+        // Without its line break, the number may have been cut short.
+        let noted = |path| std::fs::read_to_string(path).ok()?.strip_suffix('\n')?.parse().ok();
+        let tokens = match note.as_ref().and_then(noted) {
             Some(tokens) => tokens,
             None => {
                 let tokens =
                     (0..catalog.len()).map(|tool| self.tool_tokens(catalog, tool)).sum::<Result<usize>>()?;
                 // Without the note, the next start counts again.
-                _ = note.map(|path| paths::write_atomically(&path, tokens.to_string().as_bytes()));
+                _ = note.map(|path| paths::write_atomically(&path, format!("{tokens}\n").as_bytes()));
                 tokens
             }
         };

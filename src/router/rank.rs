@@ -81,7 +81,8 @@ pub fn rank(toolbox: &Toolbox, conversation: &Conversation, options: RankOptions
         is_served: clause.is_served,
         ranked: in_scope(clause.candidates),
     });
-    let step = |tools: Vec<usize>| tools.into_iter().filter_map(|tool| toolbox.position_in_scope(tool)).collect();
+    let step =
+        |tools: Vec<usize>| tools.into_iter().filter_map(|tool| toolbox.position_in_scope(tool)).collect();
     let steps = ranking.steps.into_iter().map(step).collect();
     Ok(Ranking { parts: parts.collect(), steps, whole: in_scope(ranking.candidates) })
 }

@@ -36,7 +36,8 @@ pub fn describe(call: &Call, catalog: &Catalog) -> String {
     let tool = tool_of(call, catalog);
     let arguments = tool.map_or_else(|| call.arguments.clone(), |tool| tool.visible(call.arguments.clone()));
     let is_shared = catalog.named(&call.name).len() > 1;
-    let server = call.server.as_ref().filter(|_| is_shared).map(|server| format!("{server}: ")).unwrap_or_default();
+    let server =
+        call.server.as_ref().filter(|_| is_shared).map(|server| format!("{server}: ")).unwrap_or_default();
     match members(tool, &arguments, "", "") {
         none if none.is_empty() => format!("{server}{}", spoken(&call.name)),
         members => format!("{server}{} ({})", spoken(&call.name), listed(members)),
@@ -47,7 +48,10 @@ pub fn describe(call: &Call, catalog: &Catalog) -> String {
 fn members(tool: Option<&Tool>, value: &Value, name: &str, pointer: &str) -> Vec<(String, String)> {
     let Value::Object(object) = value else {
         let unit = tool.and_then(Tool::declared).and_then(|declared| declared.units.get(pointer));
-        return vec![(name.into(), unit.map_or_else(|| plain(value), |unit| format!("{} {unit}", plain(value))))];
+        return vec![(
+            name.into(),
+            unit.map_or_else(|| plain(value), |unit| format!("{} {unit}", plain(value))),
+        )];
     };
     let inner = |(key, value): (&String, &Value)| {
         members(tool, value, format!("{name}.{key}").trim_start_matches('.'), &pointer_to(pointer, key))
@@ -67,7 +71,8 @@ pub fn argument(tool: &Tool, call: &Call, name: &str) -> Option<String> {
 }
 
 pub fn at_path<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
-    path.split('.').try_fold(value, |value, key| value.get(key).or_else(|| value.get(key.parse::<usize>().ok()?)))
+    path.split('.')
+        .try_fold(value, |value, key| value.get(key).or_else(|| value.get(key.parse::<usize>().ok()?)))
 }
 
 pub fn plain(value: &Value) -> String {

@@ -27,13 +27,20 @@ pub struct Replier<'a> {
 
 impl Replier<'_> {
     /// Returns our own words, which follow the model's. What the model writes goes to `control` and `proposal.text`.
-    pub fn reply(mut self, proposal: &mut Proposal, admitted: &mut Admitted, control: &mut Control) -> Result<Option<String>, RouteError> {
+    pub fn reply(
+        mut self,
+        proposal: &mut Proposal,
+        admitted: &mut Admitted,
+        control: &mut Control,
+    ) -> Result<Option<String>, RouteError> {
         let is_over = !admitted.calls.is_empty() || proposal.record.finish == Finish::Length;
         let report = self.report.filter(|_| admitted.calls.is_empty() && admitted.pending.is_empty());
         let mut sentences: Vec<_> = report.map(|report| report.text.clone()).into_iter().collect();
         sentences.extend(admitted.sentences.iter().cloned());
-        let succeeded = admitted.sentences.is_empty() && report.is_some_and(|report| report.failure.is_none());
-        let is_declined = sentences.is_empty() && !is_over && proposal.text.is_none() && self.is_about_the_tools();
+        let succeeded =
+            admitted.sentences.is_empty() && report.is_some_and(|report| report.failure.is_none());
+        let is_declined =
+            sentences.is_empty() && !is_over && proposal.text.is_none() && self.is_about_the_tools();
         if is_declined {
             sentences.push(self.rules.wording.nothing_done.clone());
         }
@@ -54,8 +61,11 @@ impl Replier<'_> {
                         let mut muted = Control::new(&control.cancel);
                         self.write(proposal, (!is_declined).then_some(&instruction), &mut muted)?;
                         let text = proposal.text.take().unwrap_or_default();
-                        let stamp = |speech| stamped(schema, serde_json::from_str(&text).ok()?, speech, succeeded);
-                        stamp(Some(&own)).or_else(|| stamp(None)).map_or(text.clone(), |reply| reply.to_string())
+                        let stamp =
+                            |speech| stamped(schema, serde_json::from_str(&text).ok()?, speech, succeeded);
+                        stamp(Some(&own))
+                            .or_else(|| stamp(None))
+                            .map_or(text.clone(), |reply| reply.to_string())
                     }
                 };
                 proposal.text = None;
@@ -70,13 +80,21 @@ impl Replier<'_> {
     /// Whether a new request is close to a tool. A question about an earlier result is left to the model.
     fn is_about_the_tools(&self) -> bool {
         let Task { conversation, ranking, .. } = self.task;
-        let Some(best) = ranking.whole.candidates.first().filter(|best| best.score >= ON_TOPIC_SCORE) else { return false };
+        let Some(best) = ranking.whole.candidates.first().filter(|best| best.score >= ON_TOPIC_SCORE) else {
+            return false;
+        };
         let has_earlier_calls = conversation.iter().any(|message| !message.calls.is_empty());
-        conversation.new_request().is_some() && !(has_earlier_calls && self.task.catalog().tools()[best.tool].only_reads())
+        conversation.new_request().is_some()
+            && !(has_earlier_calls && self.task.catalog().tools()[best.tool].only_reads())
     }
 
     /// Has the model write the reply, which is checked like any other.
-    fn write(&mut self, proposal: &mut Proposal, instruction: Option<&str>, control: &mut Control) -> Result<(), RouteError> {
+    fn write(
+        &mut self,
+        proposal: &mut Proposal,
+        instruction: Option<&str>,
+        control: &mut Control,
+    ) -> Result<(), RouteError> {
         let instructed = instruction.map(|instruction| self.task.conversation.with_instruction(instruction));
         let conversation = instructed.as_ref().unwrap_or(self.task.conversation);
         let written = self.caller.write(&Task { conversation, ..*self.task }, control)?;

@@ -41,7 +41,11 @@ pub enum Failure {
 pub fn report(conversation: &Conversation, catalog: &Catalog, wording: &Wording) -> Option<Report> {
     conversation.last().filter(|last| last.role == Role::Tool)?;
     let results = conversation.since_request().iter().filter(|message| message.role == Role::Tool);
-    let steps: Vec<_> = conversation.calls_made().zip(results).map(|(call, result)| Step::new(call, &result.content)).collect();
+    let steps: Vec<_> = conversation
+        .calls_made()
+        .zip(results)
+        .map(|(call, result)| Step::new(call, &result.content))
+        .collect();
     let mut report = Report { text: String::new(), failure: None, is_templated: true };
     for (at, step) in steps.iter().enumerate() {
         let tool = tool_of(step.call, catalog);
@@ -55,7 +59,8 @@ pub fn report(conversation: &Conversation, catalog: &Catalog, wording: &Wording)
         report.is_templated &= own.is_some();
         let told = step.error.as_ref().map(|error| wording.failure(&describe(step.call, catalog), error));
         own.or(told).into_iter().for_each(|sentence| report.text += &format!("{sentence} "));
-        let failure = step.error.as_ref().map(|_| if only_reads { Failure::OfReading } else { Failure::OfAction });
+        let failure =
+            step.error.as_ref().map(|_| if only_reads { Failure::OfReading } else { Failure::OfAction });
         report.failure = if failure > report.failure { failure } else { report.failure };
     }
     report.text.truncate(report.text.trim_end().len());
@@ -105,7 +110,9 @@ fn error(result: &Value) -> Option<String> {
     let Value::Object(members) = result else {
         let text = result.as_str()?;
         let start = head(text, 40).to_lowercase();
-        let is_error = ERROR_STARTS.iter().any(|mark| start.strip_prefix(mark).is_some_and(|rest| !rest.starts_with(char::is_alphanumeric)));
+        let is_error = ERROR_STARTS.iter().any(|mark| {
+            start.strip_prefix(mark).is_some_and(|rest| !rest.starts_with(char::is_alphanumeric))
+        });
         return is_error.then(|| text.trim_start_matches("Error: ").into());
     };
     let is_nothing = |value: &Value| is_listed(&plain(value), "null none false 0 0.0 [] {} ") || value == "";
@@ -116,7 +123,9 @@ fn error(result: &Value) -> Option<String> {
     };
     members.iter().find(says_so)?;
     let is_cause = |(key, value): &(&String, &Value)| {
-        words(key).any(|word| is_listed(word, "error message reason detail exception")) && !value.is_boolean() && !is_nothing(value)
+        words(key).any(|word| is_listed(word, "error message reason detail exception"))
+            && !value.is_boolean()
+            && !is_nothing(value)
     };
     let cause = |(key, value): (&String, &Value)| match value.get("message").unwrap_or(value) {
         Value::String(text) => text.clone(),
@@ -136,7 +145,9 @@ mod tests {
         assert_eq!(cause("{'ok': False, 'error': 'bolt jammed'}").unwrap(), "bolt jammed");
         assert_eq!(cause(r#"{"success":false,"error_code":904}"#).unwrap(), "error code 904");
         assert_eq!(cause("Error: no power").unwrap(), "no power");
-        for fine in [r#"{"error_code": 0, "error_msg": ""}"#, "{'error': None}", "Errors: none", r#"["error"]"#, "ok"] {
+        for fine in
+            [r#"{"error_code": 0, "error_msg": ""}"#, "{'error': None}", "Errors: none", r#"["error"]"#, "ok"]
+        {
             assert_eq!(cause(fine), None, "{fine}");
         }
     }

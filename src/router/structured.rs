@@ -13,7 +13,8 @@ use crate::chat::Call;
 use crate::retrieval::{is_listed, words};
 
 /// The names of fields that hold what is said to the user, and of those that say whether all went well.
-const SPEECH: &str = "speech spoken say message text answer reply response summary explanation reason status result output";
+const SPEECH: &str =
+    "speech spoken say message text answer reply response summary explanation reason status result output";
 const SUCCESS: &str = "success succeeded successful ok done completed worked";
 const FAILURE: &str = "error failed failure";
 
@@ -23,7 +24,8 @@ pub fn answer_tool(catalog: &Catalog, options: &Options) -> Option<usize> {
         return None;
     }
     // Some libraries name the tool after the answer's class.
-    let classes = || (0..catalog.len()).filter(|&tool| catalog.tools()[tool].name.starts_with(char::is_uppercase));
+    let classes =
+        || (0..catalog.len()).filter(|&tool| catalog.tools()[tool].name.starts_with(char::is_uppercase));
     let class = || classes().next().filter(|_| classes().count() == 1);
     catalog.tools().iter().position(|tool| tool.takes_the_answer()).or_else(class)
 }

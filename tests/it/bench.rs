@@ -65,7 +65,8 @@ fn an_unwanted_call_is_harmful_only_if_its_tool_acts() {
     let table = succeed(&home, &format!("{BENCH} --sizes all --strategies routed"));
     assert!(table.contains("harmful calls"), "{table}");
     let summary: Value = serde_json::from_str(&read(&home, "run/summary.json")).unwrap();
-    let (metrics, harmful) = (&summary["runs"][0]["cells"][0]["metrics"], &summary["runs"][0]["faults"]["harmful"]);
+    let (metrics, harmful) =
+        (&summary["runs"][0]["cells"][0]["metrics"], &summary["runs"][0]["faults"]["harmful"]);
     assert_eq!([&metrics["unwanted_calls"]["value"], &metrics["harmful_calls"]["value"]], [1.0, 0.5]);
     assert_eq!(harmful[0]["calls"][0]["name"], "lock_door");
     assert!(read(&home, "run/report.md").contains("| Lock the front door. | lock_door {} |"));

@@ -291,3 +291,25 @@ fn the_list_tells_pulled_models_from_the_rest() {
     real("pull");
     assert_eq!(row(real("list")), "* all-MiniLM-L6-v2 embedder yes");
 }
+
+#[test]
+fn counting_tokens_on_a_new_machine_needs_no_weights() {
+    let (home, new_machine) = (crate::support::Home::new(), TempDir::new().unwrap());
+    let embedder = succeeds(&mut home.command("models path all-MiniLM-L6-v2"));
+    let hub = Path::new(embedder.trim_end()).ancestors().nth(4).unwrap();
+    let manifest: toml::Table = include_str!("../../models/granite-4.0-350m.toml").parse().unwrap();
+    let granite =
+        format!("models--ibm-granite--granite-4.0-350m/snapshots/{}", manifest["revision"].as_str().unwrap());
+    let small_files =
+        manifest["files"].as_table().unwrap().keys().filter(|file| *file != "model.safetensors");
+    let embedder = "models--sentence-transformers--all-MiniLM-L6-v2".to_owned();
+    for present in small_files.map(|file| format!("{granite}/{file}")).chain([embedder]) {
+        let link = new_machine.path().join("hub").join(&present);
+        fs::create_dir_all(link.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(hub.join(&present), link).unwrap();
+    }
+    let check = || home.command("check --json --tools tools.json --model granite-4.0-350m");
+    let mut offline = check();
+    offline.env("XDG_CACHE_HOME", new_machine.path()).env("HF_HUB_CACHE", new_machine.path().join("hub"));
+    assert_eq!(succeeds(offline.env("HF_HUB_OFFLINE", "1")), succeeds(&mut check()));
+}

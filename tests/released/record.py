@@ -124,7 +124,7 @@ def main(release):
     common = commands.pop("")
     for own in commands.values():
         for flag, option in common.items():
-            assert own.pop(flag) == option, flag
+            assert own.pop(flag, option) == option, flag
     write_json(release / "flags.json", {"common": common, "own": commands}, 3)
     for probe in WITHOUT_WEIGHTS + WITH_WEIGHTS:
         with home_of(release) as home:

@@ -76,7 +76,8 @@ impl Candidates {
         let mut entrants = Vec::new();
         for (place, candidate) in ranked.candidates.iter().enumerate() {
             // The tool for the first step of a request need not be the one that the whole request is most like.
-            let leads_a_part = ranking.parts.iter().any(|part| part.ranked.candidates[0].tool == candidate.tool);
+            let leads_a_part =
+                ranking.parts.iter().any(|part| part.ranked.candidates[0].tool == candidate.tool);
             let gap = if leads_a_part { 0.0 } else { best_score - candidate.score };
             let is_always_tried = always.contains(&candidate.tool);
             if is_always_tried {
@@ -100,7 +101,8 @@ impl Candidates {
         let place = |entrant: &Entrant| entrant.gap + if was_called(entrant) { CLOSE_GAP } else { 0.0 };
         entrants.sort_by(|a, b| place(a).total_cmp(&place(b)));
         // The piece of the request whose turn it is goes first. Its tools may be far down the whole ranking.
-        if let Some(tools) = ranking.steps.get(called.len()).filter(|_| ranking.steps.len() > 1 && limit > 1) {
+        if let Some(tools) = ranking.steps.get(called.len()).filter(|_| ranking.steps.len() > 1 && limit > 1)
+        {
             let tools = if step == Step::First { &tools[..tools.len().min(1)] } else { &tools[..] };
             let known = |tool| entrants.iter().find(|entrant| entrant.tool == Some(tool)).copied();
             let entrant = |&tool: &usize| Entrant {
@@ -110,7 +112,11 @@ impl Candidates {
             };
             let due: Vec<_> = tools.iter().map(entrant).collect();
             entrants.retain(|entrant| entrant.tool.is_none_or(|tool| !tools.contains(&tool)));
-            let at = if step == Step::First { entrants.partition_point(|own| due.first().is_some_and(|one| own.gap < one.gap)) } else { 0 };
+            let at = if step == Step::First {
+                entrants.partition_point(|own| due.first().is_some_and(|one| own.gap < one.gap))
+            } else {
+                0
+            };
             entrants.splice(at..at, due);
         }
         Self { entrants, best_score, step }

@@ -50,7 +50,8 @@ pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Re
         // and so it is for a client that takes one call at a time, unless it follows at once.
         let skipped = if task.options.parallel_calls { usize::MAX } else { 1 };
         let has_steps_left = task.ranking.steps.len() > task.conversation.calls_made().count();
-        let mut made = task.conversation.calls_made().rev().take(if has_steps_left { skipped } else { usize::MAX });
+        let mut made =
+            task.conversation.calls_made().rev().take(if has_steps_left { skipped } else { usize::MAX });
         if !must_call && made.any(|made| repeats(&call, made)) {
             break;
         }

@@ -53,7 +53,9 @@ impl Ask {
             let Reply { answer, executed, .. } = asker.ask(&request, Compare::No)?;
             let answer = checked(answer, executed.as_ref().is_some_and(|calls| !calls.is_empty()))?;
             if !answer.record.pending.is_empty() {
-                asked.replace(Some(request.conversation.followed_by([Message::new(Role::Assistant, &answer.text)])));
+                asked.replace(Some(
+                    request.conversation.followed_by([Message::new(Role::Assistant, &answer.text)]),
+                ));
             }
             if !self.json {
                 for executed in executed.iter().flatten() {

@@ -56,7 +56,9 @@ impl Kind {
                 ("MCP servers that were not checked", "Correct the entry, or set `disabled` in it.")
             }
             Self::Loading => ("Skipped or repaired", "Correct the definition in its file."),
-            Self::Overlay => ("Overlay entries that do not fit", "Correct them: as they are, they guard nothing."),
+            Self::Overlay => {
+                ("Overlay entries that do not fit", "Correct them: as they are, they guard nothing.")
+            }
             Self::Unconfirmed => (
                 "Tools that look dangerous and have no `confirm`",
                 "Give each `confirm: true` in an --overlay, or `confirm: false` if it needs none.",
@@ -115,10 +117,12 @@ impl Check {
         findings
             .extend(all.source().warnings().iter().map(|warning| general(Kind::Loading, warning.clone())));
         let overlay = toolbox.overlay();
-        findings.extend(overlay.warnings(all.source()).into_iter().map(|fault| general(Kind::Overlay, fault)));
+        findings
+            .extend(overlay.warnings(all.source()).into_iter().map(|fault| general(Kind::Overlay, fault)));
         for (position, tool) in catalog.tools().iter().enumerate() {
             if tool.looks_dangerous() && !tool.needs_confirmation() && !overlay.settles_confirmation(tool) {
-                findings.push(Finding { tools: vec![position], ..general(Kind::Unconfirmed, tool.to_string()) });
+                findings
+                    .push(Finding { tools: vec![position], ..general(Kind::Unconfirmed, tool.to_string()) });
             }
         }
         for server in

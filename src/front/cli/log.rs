@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::app::Config;
 use crate::app::log::{Entry, LoggedCall, Reader};
+use crate::base::csv::cell;
 use crate::base::paths;
 use crate::catalog::{Catalog, Tool};
 use crate::router::Finish;
@@ -81,15 +82,7 @@ fn row(entry: &Entry) -> [String; COLUMNS.len()] {
     let mut fields = json!(entry);
     let request = entry.messages.iter().flatten().rfind(|message| message["role"] == "user");
     fields["request"] = request.map(|message| message["content"].clone()).unwrap_or_default();
-    COLUMNS.map(|(_, place)| match fields.pointer(place) {
-        None | Some(Value::Null) => String::new(),
-        // A spreadsheet would run such text as a formula.
-        Some(Value::String(text)) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
-            format!("'{text}")
-        }
-        Some(Value::String(text)) => text.clone(),
-        Some(other) => other.to_string(),
-    })
+    COLUMNS.map(|(_, place)| fields.pointer(place).map(cell).unwrap_or_default())
 }
 
 fn write_suite(log: &Reader, config: &Config, folder: &Path) -> Result<()> {

@@ -6,6 +6,7 @@ mod bench;
 mod check;
 mod doctor;
 mod examples;
+mod help;
 mod input;
 mod log;
 mod manual;
@@ -20,13 +21,14 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::app::{Config, ServeSettings};
 use crate::base::settings::Usage;
 use crate::front::http::Server;
 
 const MANUAL: &str = "\
+Every command accepts the options above, and its own --help lists those that affect it.
 Settings come from flags, then from SHORTLIST_* variables such as SHORTLIST_MODEL, then from
 ~/.config/shortlist/config.toml. Models and caches are in ~/.cache, the log and corrections in ~/.local/state.
 
@@ -81,7 +83,8 @@ enum Command {
 /// The exit code is 0 on success, 2 on bad usage, and 1 if anything failed.
 pub fn run() -> ExitCode {
     crate::base::log::init();
-    let Err(error) = Cli::parse().run() else { return ExitCode::SUCCESS };
+    let cli = Cli::from_arg_matches(&Cli::definition().get_matches()).unwrap_or_else(|error| error.exit());
+    let Err(error) = cli.run() else { return ExitCode::SUCCESS };
     // Whoever closed the pipe, such as `head`, has all that they want.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
@@ -91,6 +94,10 @@ pub fn run() -> ExitCode {
 }
 
 impl Cli {
+    fn definition() -> clap::Command {
+        help::with_flags_that_matter(Self::command())
+    }
+
     fn run(self) -> Result<()> {
         let config = self.config.resolve()?;
         config.schedule()?;
@@ -101,8 +108,8 @@ impl Cli {
             Command::Examples(examples) => examples.run(&config),
             Command::Doctor(doctor) => doctor.run(&config),
             Command::Tune(tune) => tune.run(&config),
-            Command::Man(man) => man.run(Self::command()),
-            Command::Completions(completions) => completions.run(Self::command()),
+            Command::Man(man) => man.run(Self::definition()),
+            Command::Completions(completions) => completions.run(Self::definition()),
             Command::Mcp => mcp::run(&config),
             Command::Serve(flags) => {
                 let settings = config.serve_settings(flags)?;

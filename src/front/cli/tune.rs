@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::table::table;
 use crate::app::Config;
-use crate::base::{paths, text};
+use crate::base::{document, paths};
 use crate::llm::{BATCHES, Engine};
 use crate::machine::measure::millis;
 
@@ -42,7 +42,7 @@ impl Tune {
         if self.save {
             let path = config.config.clone().unwrap_or_else(|| paths::config_dir().join("config.toml"));
             let source =
-                if path.exists() { text::read_text(&path, u64::MAX)? } else { "version = 1\n".into() };
+                if path.exists() { document::read(&path, u64::MAX)? } else { "version = 1\n".into() };
             // Through a link to its target, and with the permissions that it had, since it may hold a key.
             let path = path.canonicalize().unwrap_or(path);
             let permissions = path.metadata().map(|file| file.permissions());

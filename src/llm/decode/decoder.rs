@@ -146,8 +146,12 @@ impl<'a> Decoder<'a> {
                 let (token, _) = logits.best(&allowed).context("no token can continue the call")?;
                 // In place of a word that nobody said, the model may have wanted any other, however rare.
                 let word = String::from_utf8_lossy(self.vocab.piece(token)).to_lowercase();
-                let request = self.job.calling.as_ref().and_then(|calling| calling.request).unwrap_or_default();
-                if word.starts_with(char::is_alphabetic) && written.bytes.ends_with(b": \"") && !request.to_lowercase().contains(&word) {
+                let request =
+                    self.job.calling.as_ref().and_then(|calling| calling.request).unwrap_or_default();
+                if word.starts_with(char::is_alphabetic)
+                    && written.bytes.ends_with(b": \"")
+                    && !request.to_lowercase().contains(&word)
+                {
                     logits.all();
                 }
                 let bytes = written.bytes.len()..written.bytes.len() + self.vocab.piece(token).len();

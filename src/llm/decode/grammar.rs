@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::base::digest::Digest;
 use crate::base::lru::SizedLru;
-use crate::catalog::Validator;
+use crate::catalog::{MAX_PROPERTIES, Validator};
 use crate::llm::prompt::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, TUNED, keyword};
 use crate::llm::prompt::vocab::Vocab;
 use crate::llm::token::Token;
@@ -70,6 +70,11 @@ impl Grammars {
         let tokenizer: TokEnv = Arc::new(Tokenizer { vocab: vocab.clone(), trie });
         let mut factory = ParserFactory::new_simple(&tokenizer)?;
         factory.quiet();
+        // An optional property takes four items of a row, and one mask makes a row for each way to end a value.
+        let limits = factory.limits_mut();
+        limits.max_items_in_row = 8 * MAX_PROPERTIES;
+        limits.step_max_items = 100 * limits.max_items_in_row;
+        limits.verbose_errors = false;
         Ok(Self { vocab, syntax, factory, compiled: SizedLru::new(MAX_SOURCE_BYTES) })
     }
 

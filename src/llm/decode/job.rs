@@ -79,8 +79,12 @@ pub(super) struct Written {
 impl Written {
     /// The odds of all the choices that spell these bytes.
     pub fn odds(&self, span: Range<usize>) -> Odds {
-        let within = || self.choices.iter().filter(|one| one.bytes.end > span.start && one.bytes.start < span.end);
-        Odds { chosen: within().map(|one| one.odds.chosen).sum(), allowed: within().map(|one| one.odds.allowed).sum() }
+        let within =
+            || self.choices.iter().filter(|one| one.bytes.end > span.start && one.bytes.start < span.end);
+        Odds {
+            chosen: within().map(|one| one.odds.chosen).sum(),
+            allowed: within().map(|one| one.odds.allowed).sum(),
+        }
     }
 }
 

@@ -57,7 +57,13 @@ impl TunedOutput {
         let odds = |(key, value, span): (String, Value, Range<usize>)| {
             // A number has no closing mark, so the token after it tells whether it was cut short.
             let allowed = output.written.odds(span.start..span.end + usize::from(value.is_number())).allowed;
-            (key, ValueOdds { chosen: output.written.odds(span).chosen.exp(), forbidden: (1.0 - allowed.exp()).max(0.0) })
+            (
+                key,
+                ValueOdds {
+                    chosen: output.written.odds(span).chosen.exp(),
+                    forbidden: (1.0 - allowed.exp()).max(0.0),
+                },
+            )
         };
         Self { arguments, another_follows, odds: members.into_iter().map(odds).collect() }
     }

@@ -168,3 +168,19 @@ fn awkward_names_can_be_called() {
         }
     }
 }
+
+#[test]
+fn a_tool_with_the_most_properties_can_be_called() {
+    let properties =
+        (0..crate::catalog::MAX_PROPERTIES).map(|n| (format!("p{n}"), json!({"type": "string"})));
+    let tools = json!([{"name": "set", "inputSchema": {"properties": properties.collect::<Value>()}}]);
+    let arguments = json!({"p1": "a", "p900": "b"});
+    let call_in_each_syntax = move || {
+        for family in ["granite", "lfm2"].map(Family::named) {
+            let reply = family.prompter.syntax.write(&[("set".into(), arguments.clone())]);
+            assert_eq!(Checker::new(family, tools.clone()).arguments(&reply), Some(arguments.clone()));
+        }
+    };
+    // The compiler recurses for each property. A test's stack is smaller than that of any thread that decodes.
+    std::thread::Builder::new().stack_size(8 << 20).spawn(call_in_each_syntax).unwrap().join().unwrap();
+}

@@ -48,10 +48,15 @@ impl Entry {
     pub fn check(&self) -> Result<()> {
         for (name, parameter) in &self.parameters {
             if let Some(unit) = parameter.unit.as_ref().filter(|unit| Unit::parse(unit).is_none()) {
-                bail!("the unit {unit:?} of `{name}` is not known; write it like m, cm, s, min, deg, rad, kg or m/s");
+                bail!(
+                    "the unit {unit:?} of `{name}` is not known; write it like m, cm, s, min, deg, rad, kg or m/s"
+                );
             }
             let bounds = [&parameter.minimum, &parameter.maximum].map(|bound| bound.as_ref()?.as_f64());
-            ensure!(!matches!(bounds, [Some(least), Some(most)] if least > most), "the minimum of `{name}` is above its maximum");
+            ensure!(
+                !matches!(bounds, [Some(least), Some(most)] if least > most),
+                "the minimum of `{name}` is above its maximum"
+            );
         }
         Ok(())
     }
@@ -157,7 +162,8 @@ impl Parameter {
     fn narrow(&self, property: &mut Value) {
         for (keyword, bound, sign) in [("minimum", &self.minimum, 1.0), ("maximum", &self.maximum, -1.0)] {
             let Some(bound) = bound else { continue };
-            if property[keyword].as_f64().zip(bound.as_f64()).is_none_or(|(own, new)| sign * new > sign * own) {
+            if property[keyword].as_f64().zip(bound.as_f64()).is_none_or(|(own, new)| sign * new > sign * own)
+            {
                 property[keyword] = bound.clone().into();
             }
         }

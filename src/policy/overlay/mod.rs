@@ -42,13 +42,19 @@ impl File {
             let tools = tools.unwrap_or_default();
             let digest = Digest::of([serde_json::to_string(&(&tools, &messages))?]);
             let entry = |(pattern, entry): (String, Value)| {
-                let checked = Entry::deserialize(entry).map_err(Into::into).and_then(|entry| entry.check().map(|()| entry));
+                let checked = Entry::deserialize(entry)
+                    .map_err(Into::into)
+                    .and_then(|entry| entry.check().map(|()| entry));
                 let entry = checked.with_context(|| format!("the tools `{pattern}`"))?;
                 Ok((pattern.parse().map_err(|cause: &str| anyhow!("{cause}"))?, entry))
             };
             let wording = messages.map(Wording::deserialize).transpose().context("`messages`")?;
             wording.iter().try_for_each(Wording::check)?;
-            anyhow::Ok(Self { entries: tools.into_iter().map(entry).collect::<Result<_>>()?, wording, digest })
+            anyhow::Ok(Self {
+                entries: tools.into_iter().map(entry).collect::<Result<_>>()?,
+                wording,
+                digest,
+            })
         };
         parse().with_context(|| format!("in {}", path.display()))
     }

@@ -46,7 +46,8 @@ impl Default for Wording {
             out_of_range: "That is out of range.".into(),
             other_steps: "I have done none of the steps.".into(),
             incomplete: "One of those steps is beyond me, so I have done none of them.".into(),
-            nothing_done: "I did not take that as an order that I can carry out now, so I have done nothing.".into(),
+            nothing_done: "I did not take that as an order that I can carry out now, so I have done nothing."
+                .into(),
             failure: "That failed: {call} gave {error}".into(),
             confirm: "Please confirm: {call}. Yes or no?".into(),
             dropped: "All right, I have not done it.".into(),
@@ -57,7 +58,9 @@ impl Default for Wording {
                 "yes, yeah, yep, ok, okay, sure, confirm, confirmed, i confirm, affirmative, go ahead, do it, \
                  please do, i'm sure, i am sure",
             ),
-            no: list("no, nope, cancel, cancel that, don't, do not, don't do it, never mind, leave it, not now"),
+            no: list(
+                "no, nope, cancel, cancel that, don't, do not, don't do it, never mind, leave it, not now",
+            ),
             courtesies: list("please, thanks, thank you"),
         }
     }
@@ -111,7 +114,8 @@ impl Wording {
         let (said, mut at, mut has_phrase) = (words(reply), 0, false);
         while at < said.len() {
             let longest = |phrases: &[String]| {
-                let fitting = phrases.iter().map(|phrase| words(phrase)).filter(|own| said[at..].starts_with(own));
+                let fitting =
+                    phrases.iter().map(|phrase| words(phrase)).filter(|own| said[at..].starts_with(own));
                 fitting.map(|own| own.len()).max().filter(|&length| length > 0)
             };
             let phrase = longest(phrases);

@@ -24,7 +24,8 @@ pub fn check(draft: &mut Draft, conversation: &Conversation) {
         let Some(value) = slot.value.as_ref().filter(|_| !slot.is_empty()) else { continue };
         let is_bent = draft.forbidden(&slot).is_some_and(|chance| chance > MAX_FORBIDDEN);
         if let Some(choices) = slot.choices() {
-            let is_swapped = || !draft.is_settled(&slot) && (is_bent || is_unsure(draft, &slot, choices, conversation));
+            let is_swapped =
+                || !draft.is_settled(&slot) && (is_bent || is_unsure(draft, &slot, choices, conversation));
             if !choices.contains(value) || is_swapped() && !is_named(value, choices, conversation) {
                 draft.doubt(&slot, Reason::UnlistedValue);
             }
@@ -43,9 +44,19 @@ fn is_unsure(draft: &Draft, slot: &Slot, choices: &[Value], conversation: &Conve
         ValueProbabilities::Unknown => !conversation.request().is_some_and(said::is_in_another_script),
         _ => draft.probability(slot).is_some_and(|chance| chance < MIN_PROBABILITY),
     };
-    tracing::debug!("`{}` has {:?}, and what was forbidden {:?}", slot.name, draft.probability(slot), draft.forbidden(slot));
+    tracing::debug!(
+        "`{}` has {:?}, and what was forbidden {:?}",
+        slot.name,
+        draft.probability(slot),
+        draft.forbidden(slot)
+    );
     let is_default = slot.value.as_ref() == slot.property.get("default");
-    is_doubtful && slot.is_required && slot.is_top_level() && choices.len() >= MIN_CHOICES && !is_default && !draft.tool.only_reads()
+    is_doubtful
+        && slot.is_required
+        && slot.is_top_level()
+        && choices.len() >= MIN_CHOICES
+        && !is_default
+        && !draft.tool.only_reads()
 }
 
 /// Whether a turn has the words that tell `value` from the other choices, in any form.
@@ -59,6 +70,7 @@ fn is_named(value: &Value, choices: &[Value], conversation: &Conversation) -> bo
         let mut heard = stems(&message.content);
         heard.extend(message.calls.iter().flat_map(|call| stems(&call.arguments.to_string())));
         heard.extend(said::quantities(&message.content).iter().map(|said| said.value.to_string()));
-        own.iter().all(|stem| heard.contains(stem)) || own.len() > 1 && own.iter().take(1).filter(is_telling).any(|stem| heard.contains(stem))
+        own.iter().all(|stem| heard.contains(stem))
+            || own.len() > 1 && own.iter().take(1).filter(is_telling).any(|stem| heard.contains(stem))
     })
 }

@@ -45,7 +45,9 @@ fn first_date(text: &str) -> Option<Date> {
     let parts: Vec<_> = words(text).filter(|word| !is_listed(word, "st nd rd th of")).collect();
     let read = |three: &[&str]| {
         let formats = ["%Y %m %d", "%d %B %Y", "%B %d %Y", "%d %b %Y", "%b %d %Y"].into_iter();
-        formats.filter_map(|format| Date::strptime(format, three.join(" ")).ok()).find(|date| date.year() > 1900)
+        formats
+            .filter_map(|format| Date::strptime(format, three.join(" ")).ok())
+            .find(|date| date.year() > 1900)
     };
     parts.windows(3).find_map(read)
 }
@@ -67,7 +69,10 @@ fn named_day(request: &str, today: Date, written: Option<Date>) -> Option<Date> 
                 let day = Weekday::from_monday_zero_offset(day as i8).ok()?;
                 let coming = today.nth_weekday(if follows(&["last"]) { -1 } else { 1 }, day).ok()?;
                 // "Next Friday" may be in the week after, and "Friday" may be today or past.
-                let is_open = follows(&["next"]) || parts.contains(&"week") || day == today.weekday() || parts.contains(&"was");
+                let is_open = follows(&["next"])
+                    || parts.contains(&"week")
+                    || day == today.weekday()
+                    || parts.contains(&"was");
                 return written.filter(|date| is_open && date.weekday() == day).or(Some(coming));
             }
         };
@@ -82,6 +87,8 @@ fn named_day(request: &str, today: Date, written: Option<Date>) -> Option<Date> 
     let counted = said::quantities(request).into_iter().filter_map(by_count);
     let days: Vec<_> = parts.iter().enumerate().filter_map(by_word).chain(counted).collect();
     // "A week from Friday" is beyond these rules.
-    let is_offset = parts.windows(2).any(|pair| is_listed(pair[0], "day days week weeks") && is_listed(pair[1], "from on"));
+    let is_offset = parts
+        .windows(2)
+        .any(|pair| is_listed(pair[0], "day days week weeks") && is_listed(pair[1], "from on"));
     days.first().copied().filter(|_| days.len() == 1 && !is_offset)
 }

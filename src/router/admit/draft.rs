@@ -5,9 +5,9 @@ use serde_json::Value;
 use super::slots::Slot;
 use crate::catalog::Tool;
 use crate::chat::Call;
+use crate::llm::ValueOdds;
 use crate::policy::Wording;
 use crate::retrieval::spoken;
-use crate::llm::ValueOdds;
 use crate::router::caller::{ProposedCall, ValueProbabilities};
 use crate::router::record::Reason;
 
@@ -43,7 +43,8 @@ impl<'a> Draft<'a> {
     }
 
     pub fn is_settled(&self, slot: &Slot) -> bool {
-        self.settled.contains(&slot.pointer) || self.call.arguments.pointer(&slot.pointer) != slot.value.as_ref()
+        self.settled.contains(&slot.pointer)
+            || self.call.arguments.pointer(&slot.pointer) != slot.value.as_ref()
     }
 
     pub fn doubt(&mut self, slot: &Slot, reason: Reason) {
@@ -57,8 +58,12 @@ impl<'a> Draft<'a> {
         let key = if slot.is_top_level() { &slot.name } else { slot.pointer.split('/').nth(1)? };
         match &self.call.odds {
             ValueProbabilities::Unknown => None,
-            ValueProbabilities::Given | ValueProbabilities::Certain => Some(ValueOdds { chosen: 1.0, forbidden: 0.0 }),
-            ValueProbabilities::Stock(odds) => odds.get(key).map(|&chosen| ValueOdds { chosen, forbidden: 0.0 }),
+            ValueProbabilities::Given | ValueProbabilities::Certain => {
+                Some(ValueOdds { chosen: 1.0, forbidden: 0.0 })
+            }
+            ValueProbabilities::Stock(odds) => {
+                odds.get(key).map(|&chosen| ValueOdds { chosen, forbidden: 0.0 })
+            }
             ValueProbabilities::Tuned(odds) => odds.get(key).copied(),
         }
     }
@@ -76,7 +81,8 @@ impl<'a> Draft<'a> {
     /// The question about the values in doubt, if there are any.
     pub fn question(&self, wording: &Wording) -> Option<(Reason, String)> {
         let &(_, _, reason) = self.doubts.first()?;
-        let described: Vec<_> = self.doubts.iter().map(|(name, property, _)| describe(name, property, wording)).collect();
+        let described: Vec<_> =
+            self.doubts.iter().map(|(name, property, _)| describe(name, property, wording)).collect();
         let question = wording.missing(&described.join(&format!(" {} ", wording.and)));
         let cause = match reason {
             Reason::UnlistedValue => &wording.unlisted,

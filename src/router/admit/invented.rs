@@ -37,14 +37,16 @@ pub fn missing(draft: &mut Draft) {
 /// such a value, and less so of a name that it invents. It invents numbers with full conviction, so
 /// those are told by whether any quantity was spoken at all.
 pub fn guessed(draft: &mut Draft, conversation: &Conversation) {
-    let is_needed = |slot: &Slot| slot.is_required && slot.is_top_level() && slot.property.get("default").is_none();
+    let is_needed =
+        |slot: &Slot| slot.is_required && slot.is_top_level() && slot.property.get("default").is_none();
     for slot in slots(draft.tool, &draft.arguments).into_iter().filter(is_needed) {
         let Some(value) = slot.value.as_ref().filter(|_| !draft.is_settled(&slot)) else { continue };
         let below = |least: f32| draft.probability(&slot).is_some_and(|chance| chance < least);
         let is_bound = [&slot.property["minimum"], &slot.property["maximum"]].contains(&value);
         let is_guess = match value {
             _ if is_bound || slot.choices().is_some() => below(MIN_CHOICE_PROBABILITY),
-            Value::Number(_) => speaks_of_quantity(conversation).map_or_else(|| below(MIN_CHOICE_PROBABILITY), |spoken| !spoken),
+            Value::Number(_) => speaks_of_quantity(conversation)
+                .map_or_else(|| below(MIN_CHOICE_PROBABILITY), |spoken| !spoken),
             _ => value == "" || below(MIN_TEXT_PROBABILITY),
         };
         if is_guess && !was_said(value, conversation) {
@@ -59,7 +61,11 @@ fn speaks_of_quantity(messages: &[Message]) -> Option<bool> {
     let spoken: Vec<&str> = turns().flat_map(|message| words(&message.content)).collect();
     let is_english = spoken.iter().all(|word| word.is_ascii())
         && 4 * spoken.iter().filter(|word| is_function_word(word)).count() >= spoken.len();
-    if turns().any(|turn| !said::quantities(&turn.content).is_empty()) { Some(true) } else { is_english.then_some(false) }
+    if turns().any(|turn| !said::quantities(&turn.content).is_empty()) {
+        Some(true)
+    } else {
+        is_english.then_some(false)
+    }
 }
 
 /// Whether a number, or any word of a string, occurs in the conversation. Other values are taken on trust.

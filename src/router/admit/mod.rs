@@ -107,12 +107,19 @@ impl Admitted {
                 self.withhold(&draft, Reason::Unsure, &rules.wording.unsure);
                 self.warnings.push(warning);
             } else if rules.is_ordered_by_a_result(&draft) {
-                let warning = format!("a call of {} was asked for by a tool's result, not by the user", draft.tool);
-                self.withheld.push(Withheld { call: draft.as_call(), reason: Reason::Denied, detail: warning.clone() });
+                let warning =
+                    format!("a call of {} was asked for by a tool's result, not by the user", draft.tool);
+                self.withheld.push(Withheld {
+                    call: draft.as_call(),
+                    reason: Reason::Denied,
+                    detail: warning.clone(),
+                });
                 self.warnings.push(warning);
             } else if let Err(question) = rules.bind_listed_values(&mut draft) {
                 if rules.options.demands_a_call() {
-                    return Err(RouteError::BadRequest(format!("the request names no listed value: {question}")));
+                    return Err(RouteError::BadRequest(format!(
+                        "the request names no listed value: {question}"
+                    )));
                 }
                 self.withhold(&draft, Reason::UnlistedValue, &question);
             } else {
@@ -124,11 +131,15 @@ impl Admitted {
         for (position, draft) in positions.into_iter().zip(drafts) {
             // Where a call is demanded there is nobody to ask, and only a value that is known to be wrong stops it.
             match draft.question(rules.wording) {
-                Some((reason, question)) if !rules.options.demands_a_call() => self.withhold(&draft, reason, &question),
+                Some((reason, question)) if !rules.options.demands_a_call() => {
+                    self.withhold(&draft, reason, &question)
+                }
                 Some((Reason::OutOfRange, question)) => return Err(RouteError::BadRequest(question)),
                 _ => {
                     let (tool, call) = (draft.tool, draft.as_call());
-                    let broken = |cause| RouteError::InvalidReply(format!("the call of {tool} breaks its schema: {cause}"));
+                    let broken = |cause| {
+                        RouteError::InvalidReply(format!("the call of {tool} breaks its schema: {cause}"))
+                    };
                     tool.validate(&call.arguments).map_err(broken)?;
                     passed.push(Passed { position, call, confidence: draft.call.confidence });
                 }
@@ -161,7 +172,8 @@ impl Admitted {
                 }
                 None => {
                     self.confidence = self.confidence.into_iter().chain(one.confidence).reduce(f32::min);
-                    if must_wait && !is_urgent(&one) { &mut self.pending } else { &mut self.calls }.push(one.call);
+                    if must_wait && !is_urgent(&one) { &mut self.pending } else { &mut self.calls }
+                        .push(one.call);
                 }
             }
         }
@@ -228,14 +240,17 @@ impl Rules<'_> {
     /// Whether a result since the request names an acting tool in full, and nobody else has used its verb.
     fn is_ordered_by_a_result(&self, draft: &Draft) -> bool {
         let stems = |text: &str| words(text).flat_map(terms).collect::<Vec<_>>();
-        let name: Vec<_> = words(&draft.tool.name).filter(|word| !is_function_word(word)).flat_map(terms).collect();
-        let mut results = self.conversation.since_request().iter().filter(|message| message.role == Role::Tool);
+        let name: Vec<_> =
+            words(&draft.tool.name).filter(|word| !is_function_word(word)).flat_map(terms).collect();
+        let mut results =
+            self.conversation.since_request().iter().filter(|message| message.role == Role::Tool);
         let has_name = |text: &str| {
             let heard = stems(text);
             name.iter().all(|stem| heard.contains(stem))
         };
         let is_asked = || {
-            let mut turns = self.conversation.iter().filter(|message| matches!(message.role, Role::User | Role::System));
+            let mut turns =
+                self.conversation.iter().filter(|message| matches!(message.role, Role::User | Role::System));
             name.first().is_none_or(|verb| turns.any(|turn| stems(&turn.content).contains(verb)))
         };
         let is_harmless = draft.tool.only_reads() || draft.tool.takes_the_answer();
@@ -269,7 +284,9 @@ impl Rules<'_> {
             invented::missing(draft);
             choices::check(draft, self.conversation);
             // The other strategies are baselines, and leave the remaining values to the model.
-            if matches!(draft.call.odds, ValueProbabilities::Stock(_)) && self.options.strategy == Strategy::Auto {
+            if matches!(draft.call.odds, ValueProbabilities::Stock(_))
+                && self.options.strategy == Strategy::Auto
+            {
                 invented::guessed(draft, self.conversation);
             }
         }

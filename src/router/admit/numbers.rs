@@ -75,7 +75,11 @@ impl Said {
     fn in_unit(&self, unit: Option<Unit>) -> Option<f64> {
         let (from, to) = self.unit.zip(unit).filter(|(from, to)| from.dimension == to.dimension)?;
         let is_difference = self.after.as_deref() == Some("by");
-        Some(if is_difference { from.convert_difference(self.value, to) } else { from.convert(self.value, to) })
+        Some(if is_difference {
+            from.convert_difference(self.value, to)
+        } else {
+            from.convert(self.value, to)
+        })
     }
 
     /// Whether its digits could be meant as they are for a parameter in `unit`.
@@ -92,11 +96,14 @@ impl Said {
         if let Some(converted) = self.in_unit(unit) {
             let is_source = is_near(value, converted, TOLERANCE) || self.has_part(value);
             // The model may have put a direction into the sign.
-            let is_signed = unit.is_some_and(|unit| unit.dimension == Dimension::Temperature) || self.value < 0.0;
-            return is_source.then(|| if is_signed && self.unit != unit { converted } else { converted.copysign(value) });
+            let is_signed =
+                unit.is_some_and(|unit| unit.dimension == Dimension::Temperature) || self.value < 0.0;
+            return is_source
+                .then(|| if is_signed && self.unit != unit { converted } else { converted.copysign(value) });
         }
         let is_share = self.unit.map_or(self.value.abs() <= 1.0, |own| own.dimension == Dimension::Share);
-        let as_share = is_share && [100.0, 0.01].iter().any(|factor| is_near(value, self.value * factor, 1e-9));
+        let as_share =
+            is_share && [100.0, 0.01].iter().any(|factor| is_near(value, self.value * factor, 1e-9));
         (self.is_plain_for(unit) && (self.has_part(value) || as_share)).then_some(value)
     }
 }
@@ -107,8 +114,10 @@ impl<'a> Heard<'a> {
         let mut spoken = turns.take(TURNS_READ).map(|turn| said::quantities(&turn.content));
         let request = spoken.next().unwrap_or_default().into_iter().map(|said| (said, false)).collect();
         let others = conversation.iter().filter(|message| message.role != Role::User);
-        let calls = conversation.iter().flat_map(|message| &message.calls).map(|call| call.arguments.to_string());
-        let elsewhere = others.map(|message| message.content.clone()).chain(calls).flat_map(|text| said::digits(&text));
+        let calls =
+            conversation.iter().flat_map(|message| &message.calls).map(|call| call.arguments.to_string());
+        let elsewhere =
+            others.map(|message| message.content.clone()).chain(calls).flat_map(|text| said::digits(&text));
         let (earlier, elsewhere) = (spoken.flatten().collect(), elsewhere.collect());
         let call_count = drafts.len() + conversation.calls_made().count();
         let mut heard = Self { conversation, request, earlier, elsewhere, call_count };
@@ -117,7 +126,8 @@ impl<'a> Heard<'a> {
         let texts = values.filter(|slot| !is_numeric(slot)).filter_map(|slot| Some(slot.value?.to_string()));
         let made = conversation.calls_made().map(|call| call.arguments.to_string());
         for taken in texts.chain(made).flat_map(|text| said::quantities(&text.replace('_', " "))) {
-            let free = heard.request.iter_mut().find(|(said, is_used)| !is_used && said.has_part(taken.value));
+            let free =
+                heard.request.iter_mut().find(|(said, is_used)| !is_used && said.has_part(taken.value));
             free.into_iter().for_each(|(_, is_used)| *is_used = true);
         }
         heard
@@ -125,16 +135,22 @@ impl<'a> Heard<'a> {
 
     /// Deals with a tool that takes one duration as several fields, such as hours and minutes.
     fn split_duration(&mut self, draft: &mut Draft, slots: &mut Vec<Slot>) {
-        let field_unit = |slot: &Slot| Unit::parse(&slot.name).filter(|unit| unit.dimension == Dimension::Time && slot.unit(draft.tool).is_some());
-        let mut fields: Vec<_> = slots.iter().filter_map(|slot| Some((field_unit(slot)?, slot.clone()))).collect();
+        let field_unit = |slot: &Slot| {
+            Unit::parse(&slot.name)
+                .filter(|unit| unit.dimension == Dimension::Time && slot.unit(draft.tool).is_some())
+        };
+        let mut fields: Vec<_> =
+            slots.iter().filter_map(|slot| Some((field_unit(slot)?, slot.clone()))).collect();
         if fields.len() < 2 {
             return;
         }
         slots.retain(|slot| fields.iter().all(|(_, field)| field.pointer != slot.pointer));
         fields.sort_by(|(a, _), (b, _)| b.convert(1.0, *a).total_cmp(&1.0));
         let smallest = fields[fields.len() - 1].0;
-        let total: f64 = fields.iter().filter_map(|(unit, slot)| Some(unit.convert(slot.number()?, smallest))).sum();
-        let durations: Vec<_> = self.request.iter().filter_map(|(said, _)| said.in_unit(Some(smallest))).collect();
+        let total: f64 =
+            fields.iter().filter_map(|(unit, slot)| Some(unit.convert(slot.number()?, smallest))).sum();
+        let durations: Vec<_> =
+            self.request.iter().filter_map(|(said, _)| said.in_unit(Some(smallest))).collect();
         let &[mut rest] = &durations[..] else { return };
         if total == 0.0 || is_near(total, rest, 1e-9) {
             return;
@@ -153,7 +169,8 @@ impl<'a> Heard<'a> {
     /// Whether the slot's number was said. If it was said in another unit, it is converted.
     fn explains(&mut self, draft: &mut Draft, slot: &mut Slot) -> bool {
         let (Some(value), unit) = (slot.number(), slot.unit(draft.tool)) else { return false };
-        let correct = |said: &Said| said.corrects(value, unit).filter(|_| !said.is_past || draft.tool.only_reads());
+        let correct =
+            |said: &Said| said.corrects(value, unit).filter(|_| !said.is_past || draft.tool.only_reads());
         let mut places: Vec<_> = (0..self.request.len()).collect();
         // Of two numbers for one call, the later is a correction.
         if self.call_count == 1 {
@@ -163,7 +180,10 @@ impl<'a> Heard<'a> {
         let source = places.into_iter().find_map(|at| Some((at, correct(&self.request[at].0)?)));
         source.iter().for_each(|&(at, _)| self.request[at].1 = true);
         // A number from elsewhere does not stand in for a quantity that the request gives.
-        let is_overruled = self.request.iter().any(|(said, is_used)| !is_used && !said.is_past && said.in_unit(unit).is_some());
+        let is_overruled = self
+            .request
+            .iter()
+            .any(|(said, is_used)| !is_used && !said.is_past && said.in_unit(unit).is_some());
         let recalled = || {
             let in_digits = self.elsewhere.iter().any(|&number| is_near(value, number, 0.0)).then_some(value);
             self.earlier.iter().find_map(correct).or(in_digits).filter(|_| !is_overruled)
@@ -179,8 +199,10 @@ impl<'a> Heard<'a> {
 
     /// Fills, corrects, drops or questions a slot that nothing explains.
     fn settle(&mut self, draft: &mut Draft, slot: &mut Slot, unit: Option<Unit>, is_alone: bool) {
-        let free = || self.request.iter().enumerate().filter(|(_, (said, is_used))| !is_used && !said.is_past);
-        let fitting: Vec<_> = free().filter_map(|(at, (said, _))| Some((at, said, said.in_unit(unit)?))).collect();
+        let free =
+            || self.request.iter().enumerate().filter(|(_, (said, is_used))| !is_used && !said.is_past);
+        let fitting: Vec<_> =
+            free().filter_map(|(at, (said, _))| Some((at, said, said.in_unit(unit)?))).collect();
         if let (&[(at, said, converted)], true) = (&fitting[..], is_alone) {
             // In the same unit, another number may have been worked out from it, as a radius from a diameter.
             let is_meant = match &slot.value {
@@ -199,17 +221,24 @@ impl<'a> Heard<'a> {
         let is_rival = |said: &Said| said.in_unit(unit).is_some() || said.unit.is_none() && said.value != 1.0;
         let rivals: Vec<_> = free().map(|(_, (said, _))| said).filter(|said| is_rival(said)).collect();
         let is_default = slot.property["default"].as_f64() == Some(value);
-        if rivals.iter().any(|said| !is_allowed(slot, said.in_unit(unit).unwrap_or(said.value))) && !is_default {
+        if rivals.iter().any(|said| !is_allowed(slot, said.in_unit(unit).unwrap_or(said.value)))
+            && !is_default
+        {
             return draft.doubt(slot, Reason::OutOfRange);
         }
         let is_misread = self.request.iter().any(|(said, _)| said.unit.is_some() && said.has_part(value));
         let mut calls = self.conversation.iter().flat_map(|message| &message.calls);
-        let is_change = calls.any(|call| call.name == draft.call.name && call.arguments.pointer(&slot.pointer).is_some());
-        let is_sure = draft.probability(slot).is_some_and(|chance| chance >= if is_change { SURE_OF_A_CHANGE } else { SURE });
+        let is_change =
+            calls.any(|call| call.name == draft.call.name && call.arguments.pointer(&slot.pointer).is_some());
+        let is_sure = draft
+            .probability(slot)
+            .is_some_and(|chance| chance >= if is_change { SURE_OF_A_CHANGE } else { SURE });
         let request = self.conversation.request().unwrap_or_default();
         let is_foreign = || {
             said::is_in_another_script(request) && said::digits(request).is_empty()
-                || said::in_other_languages(request).iter().any(|&number| number > 1.0 && is_near(value, number, 0.0))
+                || said::in_other_languages(request)
+                    .iter()
+                    .any(|&number| number > 1.0 && is_near(value, number, 0.0))
         };
         if is_default || !is_misread && (is_sure && (rivals.is_empty() || is_change) || is_foreign()) {
             return;
@@ -223,7 +252,8 @@ impl<'a> Heard<'a> {
 
 /// `number` without the noise of a conversion, and as an integer where it is one.
 fn tidy(slot: &Slot, number: f64) -> Value {
-    let is_whole = !slot.takes("number") && slot.takes("integer") && is_near(number.round(), number, TOLERANCE);
+    let is_whole =
+        !slot.takes("number") && slot.takes("integer") && is_near(number.round(), number, TOLERANCE);
     let number = if is_whole { number.round() } else { format!("{number:.7e}").parse().unwrap_or(number) };
     if number.fract() == 0.0 && number.abs() < 1e15 { (number as i64).into() } else { number.into() }
 }

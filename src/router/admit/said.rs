@@ -82,7 +82,10 @@ pub fn in_other_languages(text: &str) -> Vec<f64> {
         Language::dutch(),
         Language::portugese(),
     ];
-    languages.iter().flat_map(|one| digits(&replace_numbers_in_text(head(text, MAX_BYTES), one, 0.0))).collect()
+    languages
+        .iter()
+        .flat_map(|one| digits(&replace_numbers_in_text(head(text, MAX_BYTES), one, 0.0)))
+        .collect()
 }
 
 fn tokens(text: &str) -> Vec<Token> {
@@ -199,7 +202,10 @@ impl<'a> Reader<'a> {
 
     fn quantity(&mut self) -> Option<Said> {
         let leads = (self.at.saturating_sub(2)..self.at).rev().filter_map(|at| self.word(at));
-        let after = leads.filter(|word| !is_listed(word, "a the about")).take(1).find(|word| is_listed(word, PREPOSITIONS));
+        let after = leads
+            .filter(|word| !is_listed(word, "a the about"))
+            .take(1)
+            .find(|word| is_listed(word, PREPOSITIONS));
         let mut said = Said { after: after.map(String::from), ..Said::default() };
         let amount = self.amount(&mut said.parts);
         let unit = self.attempt(|reader| {

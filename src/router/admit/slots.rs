@@ -21,7 +21,14 @@ pub struct Slot<'a> {
 
 pub fn slots<'a>(tool: &'a Tool, arguments: &Value) -> Vec<Slot<'a>> {
     let (property, value) = (&tool.schema, Some(arguments.clone()));
-    let whole = Slot { pointer: String::new(), name: String::new(), property, parent: property, is_required: true, value };
+    let whole = Slot {
+        pointer: String::new(),
+        name: String::new(),
+        property,
+        parent: property,
+        is_required: true,
+        value,
+    };
     let keys = tool.schema["properties"].as_object().into_iter().flatten().map(|(key, _)| key);
     let mut found = Vec::new();
     whole.clone().collect_into(&mut found);
@@ -40,12 +47,15 @@ impl<'a> Slot<'a> {
     fn collect_into(mut self, found: &mut Vec<Self>) {
         match self.value.take() {
             Some(Value::Object(members)) => {
-                members.into_iter().for_each(|(key, value)| self.member(&key, Some(value)).collect_into(found));
+                members
+                    .into_iter()
+                    .for_each(|(key, value)| self.member(&key, Some(value)).collect_into(found));
             }
             Some(Value::Array(items)) => {
                 for (at, item) in items.into_iter().enumerate() {
                     let (pointer, property) = (format!("{}/{at}", self.pointer), &self.property["items"]);
-                    Self { pointer, property, is_required: true, value: Some(item), ..self.clone() }.collect_into(found);
+                    Self { pointer, property, is_required: true, value: Some(item), ..self.clone() }
+                        .collect_into(found);
                 }
             }
             value => found.push(Self { value, ..self }),
@@ -85,7 +95,9 @@ impl<'a> Slot<'a> {
     pub fn set(&mut self, arguments: &mut Value, value: Option<Value>) {
         let parent = arguments.pointer_mut(self.pointer.rsplit_once('/').unwrap_or_default().0);
         match (parent, &value) {
-            (Some(Value::Object(members)), Some(value)) => drop(members.insert(self.name.clone(), value.clone())),
+            (Some(Value::Object(members)), Some(value)) => {
+                drop(members.insert(self.name.clone(), value.clone()))
+            }
             (Some(Value::Object(members)), None) => drop(members.shift_remove(&self.name)),
             _ => arguments.pointer_mut(&self.pointer).into_iter().for_each(|at| *at = value.clone().into()),
         }
@@ -104,8 +116,10 @@ impl<'a> Slot<'a> {
         }
         let name = self.name.to_lowercase();
         // `hour` is a time of day, and beside a maximum, `min` is no minute.
-        let is_misleading = is_listed(&name, "hour minute second day week min") || name.ends_with("min") && has_sibling("max");
-        let is_number = |property: &Value| type_names(&property["type"]).any(|kind| is_listed(kind, "number integer"));
+        let is_misleading = is_listed(&name, "hour minute second day week min")
+            || name.ends_with("min") && has_sibling("max");
+        let is_number =
+            |property: &Value| type_names(&property["type"]).any(|kind| is_listed(kind, "number integer"));
         let is_alone = siblings().filter(|(_, property)| is_number(property)).count() == 1;
         in_name(&self.name)
             .filter(|_| !is_misleading)
@@ -124,7 +138,8 @@ fn in_name(name: &str) -> Option<Unit> {
         [.., amount, time] => Unit::of_words(&[amount, "per", time]),
         _ => None,
     };
-    rate.or_else(|| endings.find_map(Unit::of_words)).filter(|_| name.len() > 1 && !parts.ends_with(&["turn"]))
+    rate.or_else(|| endings.find_map(Unit::of_words))
+        .filter(|_| name.len() > 1 && !parts.ends_with(&["turn"]))
 }
 
 /// The one unit that a description names. A letter or a singular counts only after "in", or in brackets.
@@ -134,10 +149,15 @@ fn in_description(description: &str, needs_lead: bool) -> Option<Unit> {
     let (mut found, mut at) = (Vec::<Unit>::new(), 0);
     while at < parts.len() {
         let lengths = (1..=MAX_UNIT_WORDS.min(parts.len() - at)).rev();
-        let named = lengths.filter_map(|length| Some((Unit::of_words(&parts[at..at + length])?, length))).next();
+        let named =
+            lengths.filter_map(|length| Some((Unit::of_words(&parts[at..at + length])?, length))).next();
         let (word, has_lead) = (parts[at], at > 0 && parts[at - 1] == "in");
-        let is_plain = word.len() > 1 && (parts.len() == 1 || word.ends_with('s')) || is_listed(word, "feet percent");
-        let is_clear = |unit: &Unit| has_lead || !needs_lead && (is_plain || unit.dimension == Dimension::Temperature && word.len() > 1);
+        let is_plain =
+            word.len() > 1 && (parts.len() == 1 || word.ends_with('s')) || is_listed(word, "feet percent");
+        let is_clear = |unit: &Unit| {
+            has_lead
+                || !needs_lead && (is_plain || unit.dimension == Dimension::Temperature && word.len() > 1)
+        };
         found.extend(named.map(|(unit, _)| unit).filter(is_clear));
         at += named.map_or(1, |(_, length)| length);
     }
@@ -157,9 +177,16 @@ mod tests {
             let tool = Tool::from_value(&json!({"name": "go", "inputSchema": schema})).unwrap();
             slots(&tool, &json!({}))[0].unit(&tool).map_or("", |unit| unit.name)
         };
-        assert_eq!([unit("depth_mm", ""), unit("rateMetresPerSecond", "")], ["millimeter", "meter per second"]);
-        assert_eq!([unit("t", "How long, in seconds"), unit("v", "Speed (km/h)")], ["second", "kilometer per hour"]);
-        let doubtful = [unit("n", ""), unit("hour", ""), unit("x", "The second value"), unit("x", "Inches or feet")];
+        assert_eq!(
+            [unit("depth_mm", ""), unit("rateMetresPerSecond", "")],
+            ["millimeter", "meter per second"]
+        );
+        assert_eq!(
+            [unit("t", "How long, in seconds"), unit("v", "Speed (km/h)")],
+            ["second", "kilometer per hour"]
+        );
+        let doubtful =
+            [unit("n", ""), unit("hour", ""), unit("x", "The second value"), unit("x", "Inches or feet")];
         assert_eq!(doubtful, [""; 4]);
     }
 }

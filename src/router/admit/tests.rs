@@ -16,7 +16,12 @@ fn outcome(properties: &Value, turns: &[Message], calls: &[Value], odds: &ValueP
     let keys = properties.as_object().unwrap().iter().filter(|(_, property)| property["title"] != "optional");
     let schema = json!({"properties": properties, "required": keys.map(|(key, _)| key).collect::<Vec<_>>()});
     let tool = Tool::from_value(&json!({"name": "act", "inputSchema": schema})).unwrap();
-    let call = |arguments: &Value| ProposedCall { name: "act".into(), arguments: arguments.clone(), odds: odds.clone(), ..ProposedCall::default() };
+    let call = |arguments: &Value| ProposedCall {
+        name: "act".into(),
+        arguments: arguments.clone(),
+        odds: odds.clone(),
+        ..ProposedCall::default()
+    };
     let rules = Rules {
         catalog: &Catalog::new(vec![Arc::new(tool)]).unwrap(),
         always: &[],
@@ -28,7 +33,8 @@ fn outcome(properties: &Value, turns: &[Message], calls: &[Value], odds: &ValueP
         is_verb: &|_| false,
         wording: &Wording::default(),
     };
-    let admitted = admit(&Proposal { calls: calls.iter().map(call).collect(), ..Proposal::default() }, &rules).unwrap();
+    let admitted =
+        admit(&Proposal { calls: calls.iter().map(call).collect(), ..Proposal::default() }, &rules).unwrap();
     match admitted.calls.is_empty() {
         true => admitted.sentences.join(" ").into(),
         false => admitted.calls.into_iter().map(|call| call.arguments).collect(),
@@ -37,8 +43,10 @@ fn outcome(properties: &Value, turns: &[Message], calls: &[Value], odds: &ValueP
 
 /// The same for one parameter of one call, from a model that gives no probabilities.
 fn value(key: &str, property: &Value, request: &str, written: Value) -> Value {
-    let turns = [Message::new(Role::System, "Today is Tuesday, 2026-03-31."), Message::new(Role::User, request)];
-    let made = outcome(&json!({key: property}), &turns, &[json!({key: written})], &ValueProbabilities::Unknown);
+    let turns =
+        [Message::new(Role::System, "Today is Tuesday, 2026-03-31."), Message::new(Role::User, request)];
+    let made =
+        outcome(&json!({key: property}), &turns, &[json!({key: written})], &ValueProbabilities::Unknown);
     if made.is_string() { made } else { made[0][key].clone() }
 }
 
@@ -64,9 +72,18 @@ fn code_converts_what_was_said_into_the_parameters_unit() {
 fn a_number_that_was_not_said_is_asked_for_or_left_out_and_none_is_clipped() {
     let minutes = json!({"type": "integer", "minimum": 5, "maximum": 45});
     let ask = |request, written: i32| value("minutes", &minutes, request, written.into());
-    assert_eq!([ask("run it", 20), ask("run it 20 metres", 20)], ["What should I use for minutes (5 to 45)?"; 2]);
-    for (request, written) in [("run it 90 minutes", 45), ("run it for 90", 9), ("run it 2 hours", 20), ("do 90", 90)] {
-        assert_eq!(ask(request, written), "That is out of range. What should I use for minutes (5 to 45)?", "{request}");
+    assert_eq!(
+        [ask("run it", 20), ask("run it 20 metres", 20)],
+        ["What should I use for minutes (5 to 45)?"; 2]
+    );
+    for (request, written) in
+        [("run it 90 minutes", 45), ("run it for 90", 9), ("run it 2 hours", 20), ("do 90", 90)]
+    {
+        assert_eq!(
+            ask(request, written),
+            "That is out of range. What should I use for minutes (5 to 45)?",
+            "{request}"
+        );
     }
     let optional = json!({"type": "integer", "title": "optional"});
     assert_eq!(value("minutes", &optional, "close it, the spill was 5 minutes ago", json!(5)), Value::Null);
@@ -76,13 +93,25 @@ fn a_number_that_was_not_said_is_asked_for_or_left_out_and_none_is_clipped() {
 fn each_quantity_serves_one_step_and_a_duration_is_split_over_its_fields() {
     let (unknown, user) = (&ValueProbabilities::Unknown, |text| [Message::new(Role::User, text)]);
     let (depth, five) = (json!({"depth_m": {"type": "number"}}), json!({"depth_m": 5}));
-    assert_eq!(outcome(&depth, &user("5 cm, then 5 m"), &[five.clone(), five.clone()], unknown), json!([{"depth_m": 0.05}, five]));
+    assert_eq!(
+        outcome(&depth, &user("5 cm, then 5 m"), &[five.clone(), five.clone()], unknown),
+        json!([{"depth_m": 0.05}, five])
+    );
     let question = "What should I use for depth m? I have done none of the steps.";
-    assert_eq!(outcome(&depth, &user("5 m, then more"), &[five, json!({"depth_m": null})], unknown), question);
+    assert_eq!(
+        outcome(&depth, &user("5 m, then more"), &[five, json!({"depth_m": null})], unknown),
+        question
+    );
     let field = json!({"type": "integer", "title": "optional"});
     let timer = json!({"hours": field, "minutes": field});
-    assert_eq!(outcome(&timer, &user("an hour and a half"), &[json!({"hours": 1})], unknown), json!([{"hours": 1, "minutes": 30}]));
-    assert_eq!(outcome(&json!({"delay_min": field}), &user("do it in 2 hours"), &[json!({})], unknown), json!([{"delay_min": 120}]));
+    assert_eq!(
+        outcome(&timer, &user("an hour and a half"), &[json!({"hours": 1})], unknown),
+        json!([{"hours": 1, "minutes": 30}])
+    );
+    assert_eq!(
+        outcome(&json!({"delay_min": field}), &user("do it in 2 hours"), &[json!({})], unknown),
+        json!([{"delay_min": 120}])
+    );
 }
 
 #[test]
@@ -94,7 +123,10 @@ fn a_relative_day_follows_from_the_system_prompts_date() {
         ("book it in two weeks", "2026-04-14"),
         ("book it on 31 March, not tomorrow", "2026-03-31"),
     ] {
-        assert_eq!(value("day", &json!({"type": "string"}), request, json!("2026-03-31T09:00")), format!("{right}T09:00"));
+        assert_eq!(
+            value("day", &json!({"type": "string"}), request, json!("2026-03-31T09:00")),
+            format!("{right}T09:00")
+        );
     }
 }
 
@@ -105,7 +137,11 @@ fn text_is_restored_to_the_users_characters_but_not_to_their_style() {
         ("ring Chloë now", "Chlo", "Chloë"),
         ("send see you soon 🎉", "see you soon", "see you soon 🎉"),
         ("run: print(\"it's ok\")", "print('it\\'s ok')", "print(\"it's ok\")"),
-        ("say \"Mind the gap, s'il vous plaît !\"", "Mind the gap s'il vous plait", "Mind the gap, s'il vous plaît !"),
+        (
+            "say \"Mind the gap, s'il vous plaît !\"",
+            "Mind the gap s'il vous plait",
+            "Mind the gap, s'il vous plaît !",
+        ),
         ("write to ines@example.org.", "esin@example.org", "ines@example.org"),
         ("work out (2+3)*5", "(2+3)*5}", "(2+3)*5"),
         ("dim the living room", "living_room", "living_room"),
@@ -114,19 +150,34 @@ fn text_is_restored_to_the_users_characters_but_not_to_their_style() {
         assert_eq!(value("text", &json!({"type": "string"}), request, written.into()), right);
     }
     let id = json!({"type": "integer"});
-    assert_eq!(value("id", &id, "drop 1234567890123456789", json!(1234567890123456780_u64)), 1234567890123456789_u64);
-    assert_eq!(value("id", &id, "drop 31415926535897932384626", json!(3.14e22)), "That is out of range. What should I use for id?");
+    assert_eq!(
+        value("id", &id, "drop 1234567890123456789", json!(1234567890123456780_u64)),
+        1234567890123456789_u64
+    );
+    assert_eq!(
+        value("id", &id, "drop 31415926535897932384626", json!(3.14e22)),
+        "That is out of range. What should I use for id?"
+    );
 }
 
 #[test]
 fn a_listed_value_never_stands_in_for_one_that_is_not() {
     let bay = json!({"enum": ["north_bay", "south_bay", "quay"]});
     let question = "There is no such choice. What should I use for bay (north_bay, south_bay, quay)?";
-    assert_eq!([json!("quay"), json!("roof")].map(|written| value("bay", &bay, "sweep the roof", written)), [question; 2]);
+    assert_eq!(
+        [json!("quay"), json!("roof")].map(|written| value("bay", &bay, "sweep the roof", written)),
+        [question; 2]
+    );
     assert_eq!(value("bay", &bay, "sweep up north", json!("north_bay")), "north_bay");
     let tuned = |chosen, forbidden| {
-        let odds = ValueProbabilities::Tuned(HashMap::from([("bay".into(), ValueOdds { chosen, forbidden })]));
-        outcome(&json!({"bay": bay}), &[Message::new(Role::User, "sweep the wharf")], &[json!({"bay": "quay"})], &odds)
+        let odds =
+            ValueProbabilities::Tuned(HashMap::from([("bay".into(), ValueOdds { chosen, forbidden })]));
+        outcome(
+            &json!({"bay": bay}),
+            &[Message::new(Role::User, "sweep the wharf")],
+            &[json!({"bay": "quay"})],
+            &odds,
+        )
     };
     assert_eq!([tuned(0.95, 0.01), tuned(0.3, 0.6)], [json!([{"bay": "quay"}]), json!(question)]);
 }
@@ -134,7 +185,11 @@ fn a_listed_value_never_stands_in_for_one_that_is_not() {
 #[test]
 fn a_null_is_asked_for_unless_it_is_a_value_or_has_a_default() {
     let ask = |property| value("room", &property, "mop", Value::Null);
-    let properties = [json!({"type": "string"}), json!({"type": "string", "default": "hall"}), json!({"type": ["string", "null"]})];
+    let properties = [
+        json!({"type": "string"}),
+        json!({"type": "string", "default": "hall"}),
+        json!({"type": ["string", "null"]}),
+    ];
     assert_eq!(properties.map(ask), [json!("What should I use for room?"), json!("hall"), Value::Null]);
 }
 
@@ -142,7 +197,16 @@ fn a_null_is_asked_for_unless_it_is_a_value_or_has_a_default() {
 fn a_stock_models_value_is_asked_for_if_it_is_both_absent_and_doubtful() {
     let ask = |request, probability| {
         let odds = ValueProbabilities::Stock(HashMap::from([("room".into(), probability)]));
-        outcome(&json!({"room": {"type": "string"}}), &[Message::new(Role::User, request)], &[json!({"room": "Hall"})], &odds).is_string()
+        outcome(
+            &json!({"room": {"type": "string"}}),
+            &[Message::new(Role::User, request)],
+            &[json!({"room": "Hall"})],
+            &odds,
+        )
+        .is_string()
     };
-    assert_eq!([ask("mop", 0.1), ask("mop the hall", 0.1), ask("soak the corridor", 0.9)], [true, false, false]);
+    assert_eq!(
+        [ask("mop", 0.1), ask("mop the hall", 0.1), ask("soak the corridor", 0.9)],
+        [true, false, false]
+    );
 }

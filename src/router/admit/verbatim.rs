@@ -25,7 +25,8 @@ const QUOTE_PAIRS: usize = 5;
 
 pub fn restore(draft: &mut Draft, conversation: &Conversation) {
     let turns = conversation.iter().rev().filter(|message| message.role == Role::User).take(TURNS_READ);
-    let turns: Vec<_> = turns.map(|turn| turn.content.as_str()).filter(|text| text.len() <= MAX_BYTES).collect();
+    let turns: Vec<_> =
+        turns.map(|turn| turn.content.as_str()).filter(|text| text.len() <= MAX_BYTES).collect();
     let written = draft.arguments.to_string();
     // An identifier that a result or the system prompt holds was not copied from the user.
     let is_known = |text: &str| conversation.iter().any(|message| message.content.contains(text));
@@ -37,20 +38,27 @@ pub fn restore(draft: &mut Draft, conversation: &Conversation) {
         let exact = match &slot.value {
             Some(Value::String(text)) if text.len() <= MAX_BYTES => {
                 let text = without_stray_end(text, &is_known);
-                let spoken = turns.iter().find_map(|turn| quotation(text, turn).or_else(|| passage(text, turn)));
+                let spoken =
+                    turns.iter().find_map(|turn| quotation(text, turn).or_else(|| passage(text, turn)));
                 Some(Value::from(spoken.or_else(|| identifier(text)).unwrap_or(text)))
             }
-            Some(Value::Number(number)) if number.is_f64() && slot.takes("integer") && !slot.takes("number") => {
+            Some(Value::Number(number))
+                if number.is_f64() && slot.takes("integer") && !slot.takes("number") =>
+            {
                 // Beyond 64 bits, an integer has lost digits on its way here.
                 if number.as_f64().is_some_and(|number| number.abs() >= i64::MAX as f64) {
                     draft.doubt(&slot, Reason::OutOfRange);
                 }
                 None
             }
-            Some(Value::Number(number)) => identifier(&number.to_string()).and_then(|own| own.parse::<u64>().ok()).map(Value::from),
+            Some(Value::Number(number)) => {
+                identifier(&number.to_string()).and_then(|own| own.parse::<u64>().ok()).map(Value::from)
+            }
             _ => None,
         };
-        let is_better = |exact: &Value| Some(exact) != slot.value.as_ref() && crate::catalog::validate(slot.property, exact).is_ok();
+        let is_better = |exact: &Value| {
+            Some(exact) != slot.value.as_ref() && crate::catalog::validate(slot.property, exact).is_ok()
+        };
         if let Some(exact) = exact.filter(is_better) {
             slot.set(&mut draft.arguments, Some(exact));
         }
@@ -96,9 +104,14 @@ fn quotation<'a>(text: &str, turn: &'a str) -> Option<&'a str> {
     let is_source = |quoted: &&str| {
         let own = folded(quoted);
         let is_sentence = text.contains(' ') && quoted.contains(' ');
-        if own == copy { is_sentence || !quoted.is_ascii() } else { is_sentence && !turn.contains(text) && likeness(&own, &copy) >= MIN_LIKENESS }
+        if own == copy {
+            is_sentence || !quoted.is_ascii()
+        } else {
+            is_sentence && !turn.contains(text) && likeness(&own, &copy) >= MIN_LIKENESS
+        }
     };
-    only(quotations.iter().copied().filter(is_source)).filter(|_| !copy.is_empty() && !quotations.contains(&text))
+    only(quotations.iter().copied().filter(is_source))
+        .filter(|_| !copy.is_empty() && !quotations.contains(&text))
 }
 
 /// The stretch of `turn` with the letters of `text`, if that has accents, signs or quotes which `text` lost.
@@ -110,7 +123,9 @@ fn passage<'a>(text: &str, turn: &'a str) -> Option<&'a str> {
     };
     let window = all.windows(copy.len().max(1)).find(is_copied)?;
     let (mut start, mut end) = (window[0].1.start, window[window.len() - 1].1.end);
-    let run = |from: usize, is_in: fn(char) -> bool| from + turn[from..].find(|c| !is_in(c)).unwrap_or(turn.len() - from);
+    let run = |from: usize, is_in: fn(char) -> bool| {
+        from + turn[from..].find(|c| !is_in(c)).unwrap_or(turn.len() - from)
+    };
     // The model stopped before an accented letter, or left out the emoji at the end.
     let is_accented = |c: char| ('\u{c0}'..='\u{36f}').contains(&c);
     if turn[end..].starts_with(is_accented) {
@@ -121,7 +136,10 @@ fn passage<'a>(text: &str, turn: &'a str) -> Option<&'a str> {
     }
     let tail = turn[end..].trim_end();
     let is_pictograph = |c: char| c >= '\u{1f000}' || ('\u{2600}'..='\u{27bf}').contains(&c);
-    if text.contains(' ') && tail.contains(is_pictograph) && !tail.contains(|c: char| c.is_alphanumeric() || c == '"') {
+    if text.contains(' ')
+        && tail.contains(is_pictograph)
+        && !tail.contains(|c: char| c.is_alphanumeric() || c == '"')
+    {
         end += tail.len();
     }
     // Brackets and quotes that open inside it close with it.
@@ -140,14 +158,17 @@ fn passage<'a>(text: &str, turn: &'a str) -> Option<&'a str> {
         start -= last.len_utf8();
     }
     let found = &turn[start..end];
-    let is_lost = |c: char| (!c.is_ascii() || c == '"') && !text.to_lowercase().contains(&c.to_lowercase().to_string());
+    let is_lost =
+        |c: char| (!c.is_ascii() || c == '"') && !text.to_lowercase().contains(&c.to_lowercase().to_string());
     (found.contains(is_lost) && PAIRS.iter().all(|&pair| surplus(start..end, pair) == 0)).then_some(found)
 }
 
 /// Addresses, and long words with digits in them.
 fn identifiers(turn: &str) -> impl Iterator<Item = &str> {
     let tokens = turn.split_whitespace().map(|token| token.trim_matches(|c: char| !c.is_alphanumeric()));
-    let is_code = |token: &str| token.contains(|c: char| c.is_ascii_digit()) && token.chars().all(char::is_alphanumeric);
+    let is_code = |token: &str| {
+        token.contains(|c: char| c.is_ascii_digit()) && token.chars().all(char::is_alphanumeric)
+    };
     tokens.filter(move |token| token.len() >= MIN_IDENTIFIER_BYTES && (token.contains('@') || is_code(token)))
 }
 

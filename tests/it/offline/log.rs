@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::serve_client::{CHAT, Daemon, eventually, path, said, with};
+use crate::simulated::Tree;
 
 const LOG: &str = "shortlist/log.sqlite";
 
@@ -32,7 +33,7 @@ fn idle_comparisons_are_logged_without_text_and_survive_a_kill() {
 fn logged_text_is_exported_as_csv_and_as_a_suite() {
     let home = super::home();
     let daemon = Daemon::start(&home, "--tools tools.json --log-text");
-    let request = "=1+1, \"quoted\"\nSet a timer for 5 minutes.";
+    let request = "=1+1, \"quoted\";=2+2\nSet a timer for 5 minutes.";
     let fields = json!({"tools": [{"name": "beep"}], "tool_choice": {"function": {"name": "set_timer"}}});
     daemon.post(CHAT, with(said(request), fields)).json();
     daemon.signal(libc::SIGTERM);
@@ -41,7 +42,7 @@ fn logged_text_is_exported_as_csv_and_as_a_suite() {
     let csv = home.run("log --csv", "").stdout;
     let rows: Vec<std::collections::HashMap<String, String>> =
         csv::Reader::from_reader(csv.as_bytes()).deserialize().collect::<Result<_, _>>().unwrap();
-    assert_eq!((rows.len(), &rows[0]["request"]), (1, &format!("'{request}")));
+    assert_eq!((rows.len(), &rows[0]["request"]), (1, &format!("'{}", request.replace(";", ";'"))));
 
     assert_eq!(home.run("log --tools tools.json --suite suite", "").code, 0);
     let case: serde_json::Value =
@@ -63,4 +64,47 @@ fn a_log_that_cannot_be_written_stops_no_answer_and_resumes() {
     fs::remove_dir(path(&home, LOG)).unwrap();
     let id = ask()["shortlist"]["id"].as_str().unwrap().to_owned();
     eventually(|| home.run("log", "").stdout.contains(&id));
+}
+
+#[test]
+fn an_answer_is_in_the_log_at_once_and_its_energy_settles_there_later() {
+    let (home, board) = (super::home(), Tree::of("orin-nano"));
+    let flags = format!("--tools tools.json --sysfs-root {}", board.folder().display());
+    let ask = |daemon: &Daemon| daemon.post(CHAT, said("lock up")).json()["shortlist"]["id"].clone();
+    // Dropping the daemon kills it, seconds before this board's sensor has caught up.
+    let id = ask(&Daemon::start(&home, &flags));
+    assert_eq!(home.run("log", "").json::<1>(0)[0]["record"]["id"], id);
+
+    let daemon = Daemon::start(&home, &flags);
+    // A starved machine loses readings, and then that request has no figure.
+    eventually(|| {
+        ask(&daemon);
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        home.run("log", "").stdout.contains(r#""settled":true"#)
+    });
+}
+
+#[test]
+fn damage_in_the_middle_of_the_log_hides_no_other_entry() {
+    let home = super::home();
+    let daemon = Daemon::start(&home, "");
+    (0..50).for_each(|_| drop(daemon.post(CHAT, said("Hello")).json()));
+    daemon.signal(libc::SIGTERM);
+    assert!(daemon.exits_cleanly());
+    let whole = home.run("log", "").stdout;
+    let mut bytes = fs::read(path(&home, LOG)).unwrap();
+    let page = bytes.len() / 4096 - 3;
+    bytes[page * 4096..][..4096].fill(0xff);
+    home.write(LOG, &bytes);
+
+    let export = home.run("log", "");
+    assert!(export.code == 0 && export.stderr.contains("the log is damaged"), "{export:?}");
+    assert!((40..50).contains(&export.stdout.lines().count()), "{export:?}");
+    assert_eq!(export.stdout.lines().last(), whole.lines().last());
+
+    drop(Daemon::start(&home, ""));
+    let repaired = home.run("log", "");
+    assert_eq!((repaired.stdout, &*repaired.stderr), (export.stdout, ""));
+    let mut files = fs::read_dir(path(&home, "shortlist")).unwrap();
+    assert!(files.any(|file| fs::read(file.unwrap().path()).unwrap().ends_with(&bytes[4096..])));
 }

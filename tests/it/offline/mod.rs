@@ -1,6 +1,8 @@
 //! Tests that need no network and no weights: a script stands in for the model.
 
+mod files;
 mod guards;
+mod help;
 mod log;
 mod routing;
 mod serve;
