@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measures what HTTP adds to a request, then loads the daemon with mixed requests from many clients.
 
-It starts a daemon of its own, prints one JSON report, and exits with 1 if a requirement is missed.
+It starts a daemon of its own, changes its catalog meanwhile, and at last kills it while it answers and looks
+for every answer in its log. It prints one JSON report, and exits with 1 if a requirement is missed.
 With --replay, it sends the cases of a suite instead, each with the suite's tools, as a client would.
 """
 
@@ -11,6 +12,7 @@ import http.client
 import json
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,7 +21,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,26 @@ MAX_OVERHEAD_MS = 5.0
 MAX_GROWTH_MB = 16.0
 HANG_SECONDS = 180
 # Most requests are cheap, so that the run takes minutes. Shares are in percent.
-MIX = {"echo": 6, "tools": 4, "search": 35, "embed": 10, "malformed": 25, "abandoned": 15, "status": 5}
+MIX = {
+    "echo": 6,
+    "served": 20,
+    "tools": 4,
+    "search": 15,
+    "embed": 10,
+    "malformed": 25,
+    "abandoned": 5,
+    "cancelled": 10,
+    "status": 5,
+}
+RELOADS = 100
+MIN_REQUESTS_PER_RELOAD = 20
+MAX_ANSWERS_BEFORE_KILL = 500
+STORY = "Tell a long story."
+SCRIPT = [
+    {"when": "repeat", "text": '"{request}"'},
+    {"when": "story", "text": "and then " * 200, "word_ms": 1},
+    {"when": "battery", "call": "get_battery_status", "confidence": 0.9},
+]
 QUERIES = ["How much battery is left?", "Take a photo.", "Where are you?", "Open the gripper."]
 MALFORMED = [
     b"",
@@ -48,6 +69,9 @@ MALFORMED = [
 class Daemon:
     port: int
     pid: int
+    folder: Path
+    # The id of each chat request whose whole answer arrived.
+    answered: list[str] = field(default_factory=list)
 
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=HANG_SECONDS)
@@ -62,23 +86,43 @@ class Daemon:
 
     def ask(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
         with contextlib.closing(self.connect()) as connection:
-            return exchange(connection, path, body)
+            status, reply = exchange(connection, path, body)
+        if status == 200 and path in (CHAT, "/api/chat"):
+            self.answered.append(json.loads(reply.splitlines()[-1])["shortlist"]["id"])
+        return status, reply
+
+    def reloads(self) -> int:
+        return (self.folder / "stderr").read_text().count(" tools with ") - 1
 
 
 @contextlib.contextmanager
-def serve(binary: str, flags: list[str]) -> Iterator[Daemon]:
+def serve(binary: str, flags: list[str], *, scripted: bool, has_catalog: bool) -> Iterator[Daemon]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [binary, "serve", "--listen", "127.0.0.1:0", "--log", f"{folder}/log", *flags]
+        # The log has room for every entry, so that one which is missing was lost.
+        command = [binary, "serve", "--listen", "127.0.0.1:0", "--log", f"{folder}/log", "--log-size", "1TB"]
+        if has_catalog:
+            command += ["--tools", str(write_catalog(Path(folder), "first"))]
+        if scripted:
+            Path(folder, "script.json").write_text(json.dumps(SCRIPT))
+            command += ["--script", f"{folder}/script.json"]
         stderr = Path(folder, "stderr")
-        with stderr.open("w") as sink, subprocess.Popen(command, stderr=sink) as process:
+        with stderr.open("w") as sink, subprocess.Popen([*command, *flags], stderr=sink) as process:
             try:
                 while "listening on " not in (said := stderr.read_text()):
                     if process.poll() is not None:
                         sys.exit(stderr.read_text())
                     time.sleep(0.1)
-                yield Daemon(int(said.split("listening on http://127.0.0.1:")[1].split()[0]), process.pid)
+                port = int(said.split("listening on http://127.0.0.1:")[1].split()[0])
+                yield Daemon(port, process.pid, Path(folder))
             finally:
                 process.terminate()
+
+
+def write_catalog(folder: Path, mark: str) -> Path:
+    """Saves the robot's tools and one that is new, as an editor would."""
+    draft = folder / f"draft-{mark}"
+    draft.write_text(json.dumps([*json.loads(ROBOT.read_text()), {"name": f"added_{mark}"}]))
+    return draft.replace(folder / "tools.json")
 
 
 def exchange(connection: http.client.HTTPConnection, path: str, body: bytes | None) -> tuple[int, bytes]:
@@ -108,10 +152,20 @@ def overhead(daemon: Daemon, tools: list[Any], rounds: int) -> dict[str, float]:
 
 def echo(daemon: Daemon, mark: str, streamed: bool) -> tuple[int, bool]:
     """The schema lets the model say only this request's mark, so a reply meant for another shows."""
-    fields = {"model": "m", "format": {"const": mark}, "stream": streamed}
-    status, reply = daemon.ask("/api/chat", encode("Repeat.", **fields))
+    words = f"Repeat {mark}"
+    status, reply = daemon.ask(
+        "/api/chat", encode(words, model="m", format={"const": words}, stream=streamed)
+    )
     text = "".join(json.loads(line).get("message", {}).get("content", "") for line in reply.splitlines())
-    return status, text.strip() == json.dumps(mark)
+    return status, text.strip() == json.dumps(words)
+
+
+def cancel_stream(daemon: Daemon) -> tuple[int, bool]:
+    """Hangs up after the first event of a stream."""
+    with contextlib.closing(daemon.connect()) as connection:
+        connection.request("POST", CHAT, encode(STORY, stream=True, tool_choice="none"))
+        with connection.getresponse() as response:
+            return response.status, b'"choices"' in response.readline()
 
 
 def send(daemon: Daemon, tools: list[Any], number: int) -> tuple[str, str]:
@@ -123,13 +177,16 @@ def send(daemon: Daemon, tools: list[Any], number: int) -> tuple[str, str]:
     try:
         if kind == "abandoned":
             with contextlib.closing(daemon.connect()) as connection:
-                connection.request("POST", CHAT, encode("Tell a long story.", stream=chance.random() < 0.5))
+                connection.request("POST", CHAT, encode(STORY, stream=chance.random() < 0.5))
                 time.sleep(chance.random() * 0.05)
             return kind, "left"
         if kind == "echo":
             status, is_ours = echo(daemon, mark, chance.random() < 0.5)
-        elif kind == "tools":
-            status, reply = daemon.ask(CHAT, encode(query, model=mark, tools=tools, max_tokens=2))
+        elif kind == "cancelled":
+            status, is_ours = cancel_stream(daemon)
+        elif kind in ("served", "tools"):
+            fields = {"tools": tools, "max_tokens": 2} if kind == "tools" else {"max_tokens": 24}
+            status, reply = daemon.ask(CHAT, encode(query, model=mark, **fields))
             is_ours = json.loads(reply).get("model") == mark
         elif kind == "search":
             # Each list is new, so that the cache of lists fills and has to evict.
@@ -157,21 +214,63 @@ def send(daemon: Daemon, tools: list[Any], number: int) -> tuple[str, str]:
 def load(daemon: Daemon, tools: list[Any], requests: int, clients: int) -> dict[str, Any]:
     outcomes: Counter[str] = Counter()
     memory, started = [], time.monotonic()
+    per_reload = max(requests // RELOADS, MIN_REQUESTS_PER_RELOAD)
+
+    def step(number: int) -> tuple[str, str]:
+        if number % per_reload == per_reload // 2:
+            write_catalog(daemon.folder, str(number))
+            if number // per_reload % 2:
+                os.kill(daemon.pid, signal.SIGHUP)
+        return send(daemon, tools, number)
+
     with ThreadPoolExecutor(clients) as pool:
-        results = pool.map(lambda number: send(daemon, tools, number), range(requests))
-        for done, (kind, outcome) in enumerate(results, 1):
+        for done, (kind, outcome) in enumerate(pool.map(step, range(requests)), 1):
             outcomes[f"{kind} {outcome}"] += 1
             if done % max(requests // 10, 1) == 0:
                 memory.append(daemon.resident_mb())
                 print(f"{done} of {requests}, {memory[-1]} MB", file=sys.stderr)
+    seconds = round(time.monotonic() - started)
+    # A reload waits for the file to be still, which in a short run may be only now.
+    while not daemon.reloads() and time.monotonic() < started + seconds + HANG_SECONDS:
+        time.sleep(0.1)
     return {
         "requests": requests,
         "clients": clients,
-        "seconds": round(time.monotonic() - started),
+        "seconds": seconds,
+        "reloads": daemon.reloads(),
         "outcomes": dict(sorted(outcomes.items())),
         "resident_mb": memory,
         "second_half_growth_mb": round(memory[-1] - memory[(len(memory) - 1) // 2], 1),
     }
+
+
+def kill_while_answering(daemon: Daemon, binary: str, answers: int, clients: int) -> dict[str, int]:
+    """Sends SIGKILL the moment that `answers` more have arrived, and counts what the log lacks."""
+    enough, deadline = len(daemon.answered) + answers, time.monotonic() + HANG_SECONDS
+
+    def ask_until_killed(_: int) -> None:
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            while len(daemon.answered) < enough and time.monotonic() < deadline:
+                daemon.ask(CHAT, encode("Hello.", max_tokens=1, tool_choice="none"))
+            os.kill(daemon.pid, signal.SIGKILL)
+
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(ask_until_killed, range(clients)))
+    export = subprocess.run(
+        [binary, "log", "--log", daemon.folder / "log"], stdout=subprocess.PIPE, check=True
+    )
+    logged = {json.loads(line)["record"]["id"] for line in export.stdout.splitlines()}
+    return {"answered": len(daemon.answered), "lost": len(set(daemon.answered) - logged)}
+
+
+def queue_empties(daemon: Daemon) -> bool:
+    """A request whose client has left keeps its place until the model notices."""
+    deadline = time.monotonic() + HANG_SECONDS
+    while json.loads(daemon.ask("/health")[1])["queue"] > 0:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def idle_cpu_percent(daemon: Daemon, seconds: float = 5) -> float:
@@ -217,28 +316,36 @@ def main() -> None:
     )
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=100, help="requests that time the overhead")
+    parser.add_argument(
+        "--rounds", type=int, default=100, help="requests that time the overhead; 0 times nothing"
+    )
+    parser.add_argument("--scripted", action="store_true", help="put a script in place of the models")
     parser.add_argument("--replay", type=Path, metavar="SUITE")
     parser.add_argument("--limit", type=int, help="cases to replay")
     parser.add_argument("flags", nargs="*", help="further flags of `serve`, after --")
     arguments = parser.parse_args()
+    binary, flags, scripted = arguments.binary, arguments.flags, arguments.scripted
     if arguments.replay:
-        with serve(arguments.binary, arguments.flags) as daemon:
+        with serve(binary, flags, scripted=scripted, has_catalog=False) as daemon:
             sys.exit(not replay(daemon, arguments.replay, arguments.limit))
-    tools = tools_of(ROBOT)
+    tools, requests, clients = tools_of(ROBOT), arguments.requests, arguments.clients
     # Warm-up would fill the prefix cache at a pace of its own, and blur the memory figure.
-    with serve(arguments.binary, ["--warm-up=false", *arguments.flags]) as daemon:
-        added = overhead(daemon, tools, arguments.rounds)
-        loaded = load(daemon, tools, arguments.requests, arguments.clients)
-        idle = idle_cpu_percent(daemon)
-        left_in_queue = json.loads(daemon.ask("/health")[1])["queue"]
+    with serve(binary, ["--warm-up=false", *flags], scripted=scripted, has_catalog=True) as daemon:
+        added = overhead(daemon, tools, arguments.rounds) if arguments.rounds else None
+        loaded = load(daemon, tools, requests, clients)
+        is_drained = queue_empties(daemon)
+        idle = idle_cpu_percent(daemon) if arguments.rounds else None
+        killed = kill_while_answering(
+            daemon, binary, min(requests // 10 + 1, MAX_ANSWERS_BEFORE_KILL), clients
+        )
     missed = [outcome for outcome in loaded["outcomes"] if "FAULT" in outcome]
-    missed += ["overhead"] * (added["median_ms"] >= MAX_OVERHEAD_MS)
+    missed += ["overhead"] * (added is not None and added["median_ms"] >= MAX_OVERHEAD_MS)
     missed += ["memory"] * (loaded["second_half_growth_mb"] > MAX_GROWTH_MB)
-    missed += ["queue"] * (left_in_queue > 0)
-    print(
-        json.dumps({"overhead": added, "load": loaded, "idle_cpu_percent": idle, "missed": missed}, indent=2)
-    )
+    missed += ["reloads"] * (loaded["reloads"] < 1)
+    missed += ["queue"] * (not is_drained)
+    missed += ["log"] * (killed["lost"] > 0)
+    report = {"overhead": added, "load": loaded, "idle_cpu_percent": idle, "killed": killed, "missed": missed}
+    print(json.dumps(report, indent=2))
     sys.exit(bool(missed))
 
 
