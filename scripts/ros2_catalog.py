@@ -87,7 +87,8 @@ def parse(text: str) -> tuple[str, list[Member]]:
         if code:
             if not (parts := MEMBER.fullmatch(code)):
                 raise InterfaceError(f"line {number}: `{code}` is not a field or a constant")
-            if not members and not opening:
+            # As in ROS's own parser, a comment above the first field is the file's only if it starts the file.
+            if len(above) == number - 1:
                 opening, above = above, []
             members.append(Member(parts, " ".join([*above, comment]).strip(), block))
             above = []

@@ -34,6 +34,7 @@ pub use self::error::RouteError;
 pub use self::indexer::Indexer;
 pub use self::menu::{Menu, Offer};
 pub use self::phrase::{PHRASE_STRATEGY, phrase_answer};
+pub use self::pending::{PATIENCE, Pending};
 pub use self::pipeline::{Router, Warm};
 pub use self::planner::{Planner, TokenCounter};
 pub use self::rank::{Ranked, Ranking, rank};

@@ -14,7 +14,7 @@ use crate::base::sync::lock;
 use crate::chat::{Call, Conversation, Message, Role};
 
 /// After this long a yes releases nothing.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Beyond this many open questions, the oldest is dropped.
 const MAX_QUESTIONS: usize = 256;
 
@@ -32,7 +32,30 @@ struct Question {
 impl Pending {
     /// Notes that the reply to `conversation` reads `calls` back in the words `text`.
     pub fn keep(&self, conversation: &Conversation, text: &str, calls: Vec<Call>, asked: Instant) {
-        let (mut questions, request) = (lock(&self.0), Digest::of(conversation.request()));
+        self.push(Digest::of(conversation.request()), text, calls, asked);
+    }
+
+    /// Keeps `call` under a new ticket, for a protocol that brings the ticket back with the answer.
+    pub fn issue(&self, call: Call, asked: Instant) -> String {
+        let ticket = uuid::Uuid::new_v4().to_string();
+        self.push(Digest::of([&ticket]), &ticket, vec![call], asked);
+        ticket
+    }
+
+    /// The call of `ticket`. It is given out only once.
+    pub fn redeem(&self, ticket: &str, now: Instant) -> Option<Call> {
+        self.remove(now, |question| question.request == Digest::of([ticket]) && question.text == ticket)?.pop()
+    }
+
+    fn remove(&self, now: Instant, is_it: impl Fn(&Question) -> bool) -> Option<Vec<Call>> {
+        let mut questions = lock(&self.0);
+        questions.retain(|question| now.duration_since(question.asked) < PATIENCE);
+        let at = questions.iter().rposition(is_it)?;
+        questions.remove(at).map(|question| question.calls)
+    }
+
+    fn push(&self, request: Digest, text: &str, calls: Vec<Call>, asked: Instant) {
+        let mut questions = lock(&self.0);
         // A request that is sent again must not earn a second release.
         questions.retain(|old| (old.request, &*old.text) != (request, text));
         if questions.len() == MAX_QUESTIONS {
@@ -44,9 +67,7 @@ impl Pending {
     /// The calls whose question the user's new words answer, whatever those say. Each is given out only once.
     pub fn take(&self, conversation: &Conversation, now: Instant) -> Option<Vec<Call>> {
         conversation.new_request()?;
-        let mut questions = lock(&self.0);
-        questions.retain(|question| now.duration_since(question.asked) < PATIENCE);
-        if questions.is_empty() {
+        if lock(&self.0).is_empty() {
             return None;
         }
         let before: Conversation = conversation[..conversation.len() - 1].iter().cloned().collect();
@@ -55,8 +76,7 @@ impl Pending {
         let was_asked = |question: &Question| {
             question.request == request && replies().any(|reply| holds(reply, &question.text))
         };
-        let at = questions.iter().rposition(was_asked)?;
-        questions.remove(at).map(|question| question.calls)
+        self.remove(now, was_asked)
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! Their definitions never change, whatever lies behind them, so a host's cached prompt stays valid.
 
+mod confirm;
+
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,12 +19,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
+use self::confirm::Host;
 use crate::app::Served;
 use crate::base::text;
 use crate::catalog::{Catalog, Tool};
-use crate::chat::Conversation;
+use crate::chat::{self, Conversation};
 use crate::mcp::{Pool, Status};
-use crate::router::{self, Options, Planner, Request};
+use crate::router::{self, Options, Planner, Request, read_back};
 
 /// A host's model reads far more than a small local one.
 const DEFAULT_BUDGET_TOKENS: usize = 2000;
@@ -101,16 +104,17 @@ impl ServerHandler for Front {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let arguments = Value::Object(request.arguments.unwrap_or_default());
+        let host = Host { context: &context, state: request.request_state, responses: request.input_responses };
         let outcome = match &*request.name {
-            "find_tools" => self.find(arguments).await,
+            "find_tools" => self.find(arguments).await.map(Into::into),
             "call_tool" => {
-                context.ct.run_until_cancelled(self.call(arguments)).await.context("cancelled").flatten()
+                context.ct.run_until_cancelled(self.call(arguments, host)).await.context("cancelled").flatten()
             }
             _ => return Err(ErrorData::invalid_params("the tools are `find_tools` and `call_tool`", None)),
         };
         // As a result, so that the host's model reads the cause and can try again.
         let failure = |error| CallToolResult::error(vec![ContentBlock::text(format!("{error:#}"))]);
-        Ok(CallToolResponse::Complete(outcome.unwrap_or_else(failure)))
+        Ok(outcome.unwrap_or_else(|error| failure(error).into()))
     }
 }
 
@@ -150,7 +154,7 @@ impl Front {
         Ok(reply)
     }
 
-    async fn call(&self, arguments: Value) -> Result<CallToolResult> {
+    async fn call(&self, arguments: Value, host: Host<'_>) -> Result<CallToolResponse> {
         let call = Call::deserialize(arguments).context("the arguments of `call_tool` are invalid")?;
         let served = self.served.clone();
         let toolbox = spawn_blocking(move || served.latest()).await??;
@@ -162,10 +166,18 @@ impl Front {
             Value::String(text) => serde_json::from_str(&text).context("`arguments` must be an object")?,
             arguments => arguments,
         };
-        let mut result = self.pool_for(tool)?.call(tool, &arguments, Duration::MAX).await?;
+        let (pool, arguments) = (self.pool_for(tool)?, tool.completed(arguments));
+        if tool.needs_confirmation() {
+            let call = chat::Call { name: tool.name.clone(), server: tool.server.clone(), arguments: arguments.clone() };
+            let question = read_back(std::slice::from_ref(&call), toolbox.catalog(), &toolbox.overlay().wording);
+            if let Some(needed) = host.confirm(call, &question, &self.options.pending).await? {
+                return Ok(CallToolResponse::InputRequired(needed));
+            }
+        }
+        let mut result = pool.call(tool, &arguments, Duration::MAX).await?;
         // The host may speak a newer revision than the server, and that requires this field.
         (result.result_type, result.meta) = (Some(ResultType::COMPLETE), None);
-        Ok(result)
+        Ok(result.into())
     }
 
     fn resolve<'a>(&self, catalog: &'a Catalog, name: &str, server: Option<&str>) -> Result<&'a Tool> {
