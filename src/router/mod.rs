@@ -22,6 +22,7 @@ mod request;
 mod results;
 mod scope;
 mod search;
+mod shortcut;
 mod shorten;
 mod steps;
 mod structured;

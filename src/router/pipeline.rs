@@ -12,13 +12,13 @@ use super::claims::ClaimFilter;
 use super::error::RouteError;
 use super::menu::Offer;
 use super::offer;
-use super::phrase::{self, phrase_answer};
+use super::phrase::phrase_answer;
 use super::planner::{Planner, most_tools};
 use super::rank::{Ranked, Ranking, rank};
 use super::reply::Replier;
 use super::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
-use super::results::{self, Failure};
 use super::scope::{Denied, allowed_part};
+use super::shortcut::Shortcut;
 use super::structured;
 use super::task::Task;
 use super::toolbox::Toolbox;
@@ -121,25 +121,12 @@ impl Router {
             (toolbox.catalog(), self.planner.clone(), &toolbox.overlay().wording);
         let is_remote = self.profile().is_remote;
 
-        // Some replies need no model: a yes or no to a read-back, a phrase, and some accounts of results.
-        let (waiting, said) =
-            (options.pending.take(original, Instant::now()), original.new_request().unwrap_or_default());
-        let is_dropped = waiting.is_some() && wording.is_no(said);
-        let released = waiting.filter(|_| wording.is_yes(said) && options.tool_choice != ToolChoice::None);
-        let given = released
-            .map(|calls| Proposal::confirmed(calls, catalog))
-            .or_else(|| phrase::proposal(catalog, request));
-        // A large model tells a failure well, and may find a way around it.
-        let report =
-            results::report(original, catalog, wording).filter(|report| report.is_templated || !is_remote);
-        let report = report.filter(|_| !options.demands_a_call());
-        let is_halted = report.as_ref().is_some_and(|report| report.failure == Some(Failure::OfAction));
-        let is_settled = given.is_some() || is_dropped || is_halted;
+        let shortcut = Shortcut::find(toolbox, request, is_remote);
 
         // Rank, and scope.
         let named = offer::named_tool(toolbox, original, options)?;
         let is_open =
-            !is_settled && named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
+            !shortcut.settles_all() && named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
         let started = Instant::now();
         let mut ranking = if is_open { self.rank(toolbox, original, options)? } else { Ranking::default() };
         answer_tool.into_iter().for_each(|tool| ranking.remove(tool));
@@ -151,11 +138,9 @@ impl Router {
         };
         let task =
             Task { toolbox, planner: &planner, conversation: &conversation, options, ranking: &ranking };
-        let has_steps_left = !options.parallel_calls && ranking.steps.len() > original.calls_made().count()
-            || ranking.parts.iter().any(|part| !part.is_served);
-        let is_settled = is_settled
-            || denied == Denied::All
-            || !has_steps_left && report.as_ref().is_some_and(|report| report.is_templated);
+        let is_settled =
+            shortcut.settles_all() || denied == Denied::All || shortcut.tells_the_end(request, &ranking);
+        let Shortcut { given, is_dropped, report } = shortcut;
 
         // Menu.
         let (offer, strategy) = match named {

@@ -4,6 +4,7 @@ mod files;
 mod guards;
 mod help;
 mod log;
+mod overlay;
 mod routing;
 mod serve;
 
