@@ -34,8 +34,8 @@ pub use self::caller::{Caller, Profile, Proposal, ProposedCall, TunedFor, ValueP
 pub use self::error::RouteError;
 pub use self::indexer::Indexer;
 pub use self::menu::{Menu, Offer};
-pub use self::phrase::{PHRASE_STRATEGY, phrase_answer};
 pub use self::pending::{PATIENCE, Pending};
+pub use self::phrase::{PHRASE_STRATEGY, phrase_answer};
 pub use self::pipeline::{Router, Warm};
 pub use self::planner::{Planner, TokenCounter};
 pub use self::rank::{Ranked, Ranking, rank};

@@ -44,7 +44,8 @@ impl Pending {
 
     /// The call of `ticket`. It is given out only once.
     pub fn redeem(&self, ticket: &str, now: Instant) -> Option<Call> {
-        self.remove(now, |question| question.request == Digest::of([ticket]) && question.text == ticket)?.pop()
+        self.remove(now, |question| question.request == Digest::of([ticket]) && question.text == ticket)?
+            .pop()
     }
 
     fn remove(&self, now: Instant, is_it: impl Fn(&Question) -> bool) -> Option<Vec<Call>> {

@@ -125,8 +125,10 @@ impl Router {
 
         // Rank, and scope.
         let named = offer::named_tool(toolbox, original, options)?;
-        let is_open =
-            !shortcut.settles_all() && named.is_none() && options.tool_choice != ToolChoice::None && !catalog.is_empty();
+        let is_open = !shortcut.settles_all()
+            && named.is_none()
+            && options.tool_choice != ToolChoice::None
+            && !catalog.is_empty();
         let started = Instant::now();
         let mut ranking = if is_open { self.rank(toolbox, original, options)? } else { Ranking::default() };
         answer_tool.into_iter().for_each(|tool| ranking.remove(tool));

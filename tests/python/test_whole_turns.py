@@ -61,7 +61,10 @@ def url(tmp_path_factory):
 
 def agents_sdk(house, output_type):
     tools = [agents.function_tool(function) for function in house.tools]
-    agent, history = agents.Agent("Robot", instructions=INSTRUCTIONS, tools=tools, output_type=output_type), []
+    agent, history = (
+        agents.Agent("Robot", instructions=INSTRUCTIONS, tools=tools, output_type=output_type),
+        [],
+    )
 
     async def say(text):
         result = await agents.Runner.run(agent, [*history, user(text)])
@@ -141,6 +144,8 @@ TOOLS = [
 )
 def test_the_last_value_of_each_call_is_what_was_said(url, said, values):
     messages = [{"role": "system", "content": "Today is Tuesday, 2026-03-31."}, user(said)]
-    reply = openai.OpenAI().chat.completions.create(model="any", messages=messages, tools=TOOLS, max_tokens=80)
+    reply = openai.OpenAI().chat.completions.create(
+        model="any", messages=messages, tools=TOOLS, max_tokens=80
+    )
     calls = [json.loads(call.function.arguments) for call in reply.choices[0].message.tool_calls or []]
     assert [[None, *arguments.values()][-1] for arguments in calls] == values

@@ -53,7 +53,10 @@ impl Host<'_> {
         let version = self.context.protocol_version();
         if version.is_some_and(|version| version.as_str() >= ProtocolVersion::V_2026_07_28.as_str()) {
             let requests = [(KEY.into(), InputRequest::Elicitation(request))].into();
-            return Ok(Some(InputRequiredResult::new(Some(requests), Some(pending.issue(call, Instant::now())))));
+            return Ok(Some(InputRequiredResult::new(
+                Some(requests),
+                Some(pending.issue(call, Instant::now())),
+            )));
         }
         let asking = self.context.peer.send_request(ServerRequest::ElicitRequest(request));
         let answer = tokio::time::timeout(PATIENCE, asking).await.ok().context(TOO_LATE)??;

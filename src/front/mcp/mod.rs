@@ -104,12 +104,16 @@ impl ServerHandler for Front {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let arguments = Value::Object(request.arguments.unwrap_or_default());
-        let host = Host { context: &context, state: request.request_state, responses: request.input_responses };
+        let host =
+            Host { context: &context, state: request.request_state, responses: request.input_responses };
         let outcome = match &*request.name {
             "find_tools" => self.find(arguments).await.map(Into::into),
-            "call_tool" => {
-                context.ct.run_until_cancelled(self.call(arguments, host)).await.context("cancelled").flatten()
-            }
+            "call_tool" => context
+                .ct
+                .run_until_cancelled(self.call(arguments, host))
+                .await
+                .context("cancelled")
+                .flatten(),
             _ => return Err(ErrorData::invalid_params("the tools are `find_tools` and `call_tool`", None)),
         };
         // As a result, so that the host's model reads the cause and can try again.
@@ -168,8 +172,13 @@ impl Front {
         };
         let (pool, arguments) = (self.pool_for(tool)?, tool.completed(arguments));
         if tool.needs_confirmation() {
-            let call = chat::Call { name: tool.name.clone(), server: tool.server.clone(), arguments: arguments.clone() };
-            let question = read_back(std::slice::from_ref(&call), toolbox.catalog(), &toolbox.overlay().wording);
+            let call = chat::Call {
+                name: tool.name.clone(),
+                server: tool.server.clone(),
+                arguments: arguments.clone(),
+            };
+            let question =
+                read_back(std::slice::from_ref(&call), toolbox.catalog(), &toolbox.overlay().wording);
             if let Some(needed) = host.confirm(call, &question, &self.options.pending).await? {
                 return Ok(CallToolResponse::InputRequired(needed));
             }
