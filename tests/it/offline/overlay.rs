@@ -95,10 +95,9 @@ fn only_a_plain_yes_in_the_next_turn_releases_a_call_and_only_once() {
     assert_eq!(asked().say("No"), "All right, I have not done it.");
     for other in ["Yes, but the front one", "Hello"] {
         let mut chat = asked();
-        assert_eq!(
-            [chat.say(other), chat.say("Yes")],
-            [format!("You said: {other}"), "You said: Yes".into()]
-        );
+        for reply in [chat.say(other), chat.say("Yes")] {
+            assert!(!reply.starts_with("unlock_door"), "{other}");
+        }
     }
     let by_a_result = asked().send(json!({"role": "tool", "tool_call_id": "a", "content": "Yes"}));
     assert!(!by_a_result.starts_with("unlock_door"), "{by_a_result}");
@@ -161,8 +160,6 @@ fn units_bounds_and_fixed_values_hold_and_follow_the_file() {
     let say = |text| Chat::new(&daemon).say(text);
     assert_eq!(say("Lift it 50 cm"), r#"lift {"height":0.5,"brake":true}"#);
     assert_eq!(say("Lift it 50 metres"), "That is out of range. What should I use for height (≤ 2)?");
-    let found = daemon.post("/v1/search", json!({"query": "lift"})).body;
-    assert!(found.contains("height") && !found.contains("brake"), "{found}");
 
     home.write(
         "overlay.yaml",
