@@ -6,8 +6,10 @@ tools:
     description: Turn or rotate on the spot by an angle.
     parameters:
       target_yaw:
-        description: The angle. Positive is left or anticlockwise, and negative is right or clockwise
+        description: The angle
         unit: rad
+        positive: [left, anticlockwise, anti-clockwise, counterclockwise, counter-clockwise]
+        negative: [right, clockwise]
         minimum: -6.2832
         maximum: 6.2832
       time_allowance: &two_minutes {value: {sec: 120, nanosec: 0}}

@@ -17,6 +17,8 @@ pub struct Declared {
     pub failure: Option<String>,
     /// Names of units, by the JSON pointer of their argument.
     pub units: HashMap<String, String>,
+    /// The words that give a number its sign, by the same pointer. Each is paired with whether it means minus.
+    pub signs: HashMap<String, Vec<(String, bool)>>,
     /// Arguments that every call has, and that no model sees.
     pub fixed: Vec<(ParameterPath, Value)>,
     /// Arguments for the calls that lack them.

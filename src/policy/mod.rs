@@ -17,7 +17,7 @@ mod watched;
 pub use self::examples::{ExampleIndex, ExampleSet, Examples, side_file};
 pub use self::overlay::{Overlay, OverlayFiles, Wording, template};
 pub use self::pattern::Pattern;
-pub use self::phrases::Phrase;
+pub use self::phrases::{Phrase, words as phrase_words};
 pub use self::scope::Scopes;
 pub use self::thresholds::{Threshold, Thresholds};
 pub use self::units::{Dimension, MAX_UNIT_WORDS, Unit, spelled_out};

@@ -49,7 +49,7 @@ def test_a_host_that_cannot_ask_is_refused(servers):
 def test_execute_runs_a_call_only_after_its_yes(servers):
     script = servers.folder / "script.json"
     script.write_text(json.dumps([{"when": "repeat", "call": "echo", "arguments": {"text": "hi"}}]))
-    flags = ["--mcp", servers.path, "--execute", "--allow", "one", "--script", script]
+    flags = ["--mcp", servers.path, "--execute", "--allow", "one/*", "--script", script]
     flags += ["--overlay", servers.folder / "overlay.yaml"]
     answers = ask(*flags, requests=["repeat hi", "no", "repeat hi", "yes"])
     assert [answer["text"] for answer in answers] == [

@@ -37,6 +37,11 @@ struct Parameter {
     unit: Option<String>,
     minimum: Option<Number>,
     maximum: Option<Number>,
+    /// The words that make the number positive, and those that make it negative.
+    #[serde(default)]
+    positive: Vec<String>,
+    #[serde(default)]
+    negative: Vec<String>,
     #[serde(alias = "fixed")]
     value: Option<Value>,
     default: Option<Value>,
@@ -152,6 +157,9 @@ impl Parameter {
         }
         self.narrow(node);
         let pointer = path.iter().fold(String::new(), |parent, key| catalog::pointer_to(&parent, key));
+        let signs = self.positive.iter().map(|word| (word.clone(), false));
+        let signs: Vec<_> = signs.chain(self.negative.iter().map(|word| (word.clone(), true))).collect();
+        declared.signs.extend((!signs.is_empty()).then(|| (pointer.clone(), signs)));
         declared.units.extend(self.unit.clone().map(|unit| (pointer, unit)));
         if let Some(default) = &self.default {
             declared.defaults.insert(0, (path, default.clone()));

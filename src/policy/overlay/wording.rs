@@ -48,7 +48,7 @@ impl Default for Wording {
             incomplete: "One of those steps is beyond me, so I have done none of them.".into(),
             nothing_done: "I did not take that as an order that I can carry out now, so I have done nothing."
                 .into(),
-            failure: "That failed: {call} gave {error}".into(),
+            failure: "That failed, at {call}: {error}".into(),
             confirm: "Please confirm: {call}. Yes or no?".into(),
             dropped: "All right, I have not done it.".into(),
             and: "and".into(),

@@ -21,12 +21,14 @@ pub struct Draft<'a> {
     /// The arguments that code has confirmed or written, by JSON pointer. The model's odds no longer count there.
     settled: Vec<String>,
     doubts: Vec<(String, Value, Reason)>,
+    /// The optional parameters that were taken out, since nobody gave their values.
+    pub dropped: Vec<String>,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(tool: &'a Tool, call: &'a ProposedCall) -> Self {
         let arguments = tool.visible(call.arguments.clone());
-        Self { tool, call, arguments, settled: Vec::new(), doubts: Vec::new() }
+        Self { tool, call, arguments, settled: Vec::new(), doubts: Vec::new(), dropped: Vec::new() }
     }
 
     pub fn as_call(&self) -> Call {

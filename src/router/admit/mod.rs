@@ -8,6 +8,7 @@ mod draft;
 mod invented;
 mod numbers;
 mod said;
+mod signs;
 mod slots;
 #[cfg(test)]
 mod tests;
@@ -141,6 +142,8 @@ impl Admitted {
                         RouteError::InvalidReply(format!("the call of {tool} breaks its schema: {cause}"))
                     };
                     tool.validate(&call.arguments).map_err(broken)?;
+                    let left_out = |name| format!("tool {tool}: `{name}` was left out, since nobody said it");
+                    self.warnings.extend(draft.dropped.iter().map(left_out));
                     passed.push(Passed { position, call, confidence: draft.call.confidence });
                 }
             }
@@ -280,6 +283,7 @@ impl Rules<'_> {
             dates::resolve(only, self.conversation);
         }
         numbers::reconcile(drafts, self.conversation);
+        signs::apply(drafts, self.conversation);
         for draft in drafts {
             invented::missing(draft);
             choices::check(draft, self.conversation);

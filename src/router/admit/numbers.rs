@@ -40,8 +40,10 @@ pub fn reconcile(drafts: &mut [Draft], conversation: &Conversation) {
         return;
     }
     let (mut heard, mut open) = (Heard::new(conversation, drafts), Vec::new());
+    heard.deal_out(drafts);
     for (at, draft) in drafts.iter_mut().enumerate() {
-        let mut slots: Vec<_> = slots(draft.tool, &draft.arguments).into_iter().filter(is_numeric).collect();
+        let is_open = |slot: &Slot| is_numeric(slot) && !draft.is_settled(slot);
+        let mut slots: Vec<_> = slots(draft.tool, &draft.arguments).into_iter().filter(is_open).collect();
         heard.split_duration(draft, &mut slots);
         slots.retain_mut(|slot| !heard.explains(draft, slot));
         open.extend(slots.into_iter().map(|slot| (at, slot.unit(draft.tool), slot)));
@@ -131,6 +133,39 @@ impl<'a> Heard<'a> {
             free.into_iter().for_each(|(_, is_used)| *is_used = true);
         }
         heard
+    }
+
+    /// Where as many steps take a kind of quantity as the request has, each gets its own, in order. That mends
+    /// a step whose number the model has converted badly, unless another number shows a different order.
+    fn deal_out(&mut self, drafts: &mut [Draft]) {
+        let mut takers = Vec::new();
+        for (at, draft) in drafts.iter().enumerate() {
+            let numeric = slots(draft.tool, &draft.arguments).into_iter().filter(is_numeric);
+            takers
+                .extend(numeric.filter_map(|slot| Some((at, slot.unit(draft.tool)?, slot.number()?, slot))));
+        }
+        while let Some(&(_, first, ..)) = takers.first() {
+            let steps: Vec<_> = takers.extract_if(.., |taker| taker.1.dimension == first.dimension).collect();
+            let fits = |(said, is_used): &&mut (Said, bool)| {
+                !is_used && !said.is_past && said.in_unit(Some(first)).is_some()
+            };
+            let spoken: Vec<_> = self.request.iter_mut().filter(fits).collect();
+            let is_in_order = steps.iter().zip(&spoken).all(|(&(_, unit, value, _), own)| {
+                let is_source = |said: &Said| said.corrects(value, Some(unit)).is_some();
+                is_source(&own.0)
+                    || own.0.unit != Some(unit) && !spoken.iter().any(|other| is_source(&other.0))
+            });
+            let is_one_each = steps.len() == spoken.len() && steps.windows(2).all(|two| two[0].0 != two[1].0);
+            if steps.len() < 2 || !is_one_each || !is_in_order {
+                continue;
+            }
+            for ((at, unit, value, mut slot), (said, is_used)) in steps.into_iter().zip(spoken) {
+                let converted = || Some(said.in_unit(Some(unit))? * if value < 0.0 { -1.0 } else { 1.0 });
+                let right = said.corrects(value, Some(unit)).or_else(converted).unwrap_or(value);
+                write(&mut drafts[at], &mut slot, right);
+                *is_used = true;
+            }
+        }
     }
 
     /// Deals with a tool that takes one duration as several fields, such as hours and minutes.
@@ -245,7 +280,10 @@ impl<'a> Heard<'a> {
         }
         match slot.is_required || !rivals.is_empty() && value != 1.0 {
             true => draft.doubt(slot, Reason::MissingValue),
-            false => slot.set(&mut draft.arguments, None),
+            false => {
+                slot.set(&mut draft.arguments, None);
+                draft.dropped.push(slot.name.clone());
+            }
         }
     }
 }

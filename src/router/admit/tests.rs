@@ -97,6 +97,11 @@ fn each_quantity_serves_one_step_and_a_duration_is_split_over_its_fields() {
         outcome(&depth, &user("5 cm, then 5 m"), &[five.clone(), five.clone()], unknown),
         json!([{"depth_m": 0.05}, five])
     );
+    let depths = |said, written: [f64; 2]| {
+        outcome(&depth, &user(said), &written.map(|number| json!({"depth_m": number})), unknown)
+    };
+    assert_eq!(depths("5 cm, then 5 m", [500.0, 5.0]), json!([{"depth_m": 0.05}, five]));
+    assert_eq!(depths("7 m, but first 5 cm", [5.0, 7.0]), json!([{"depth_m": 0.05}, {"depth_m": 7.0}]));
     let question = "What should I use for depth m? I have done none of the steps.";
     assert_eq!(
         outcome(&depth, &user("5 m, then more"), &[five, json!({"depth_m": null})], unknown),

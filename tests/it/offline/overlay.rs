@@ -13,7 +13,7 @@ tools:
   halt: {confirm: true}
   lift:
     parameters:
-      height: {unit: m, maximum: 2}
+      height: {unit: m, maximum: 2, positive: [up], negative: [down]}
       brake: {value: true}
 ";
 
@@ -159,6 +159,8 @@ fn units_bounds_and_fixed_values_hold_and_follow_the_file() {
     let daemon = Daemon::start(&home, SERVE);
     let say = |text| Chat::new(&daemon).say(text);
     assert_eq!(say("Lift it 50 cm"), r#"lift {"height":0.5,"brake":true}"#);
+    assert_eq!(say("Lift it down 50 cm"), r#"lift {"height":-0.5,"brake":true}"#);
+    assert_eq!(say("Lift it up or down 50 cm"), "What should I use for height (≤ 2)?");
     assert_eq!(say("Lift it 50 metres"), "That is out of range. What should I use for height (≤ 2)?");
 
     home.write(
