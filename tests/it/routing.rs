@@ -134,7 +134,7 @@ fn a_stated_number_is_kept_and_one_out_of_range_is_asked_for() {
     assert_eq!(calls(&kept), json!([["bake", {"dish": "pie", "minutes": 20}]]));
     assert_eq!(
         (calls(&asked), &asked["text"]),
-        (json!([]), &json!("What should I use for minutes (5 to 45)?"))
+        (json!([]), &json!("That is out of range. What should I use for minutes (5 to 45)?"))
     );
 }
 
