@@ -28,13 +28,16 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 ROBOT = ROOT / "examples/robot/tools.json"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 MAX_OVERHEAD_MS = 5.0
 MAX_GROWTH_MB = 16.0
 HANG_SECONDS = 180
 # Most requests are cheap, so that the run takes minutes. Shares are in percent.
 MIX = {
     "echo": 6,
-    "served": 20,
+    "served": 12,
+    "responses": 5,
+    "generate": 3,
     "tools": 4,
     "search": 15,
     "embed": 10,
@@ -87,7 +90,7 @@ class Daemon:
     def ask(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
         with contextlib.closing(self.connect()) as connection:
             status, reply = exchange(connection, path, body)
-        if status == 200 and path in (CHAT, "/api/chat"):
+        if status == 200 and path in (CHAT, RESPONSES, "/api/chat", "/api/generate"):
             self.answered.append(json.loads(reply.splitlines()[-1])["shortlist"]["id"])
         return status, reply
 
@@ -185,9 +188,16 @@ def send(daemon: Daemon, tools: list[Any], number: int) -> tuple[str, str]:
         elif kind == "cancelled":
             status, is_ours = cancel_stream(daemon)
         elif kind in ("served", "tools"):
-            fields = {"tools": tools, "max_tokens": 2} if kind == "tools" else {"max_tokens": 24}
+            fields: dict[str, Any] = {"tools": tools, "max_tokens": 2} if kind == "tools" else {"max_tokens": 24}
             status, reply = daemon.ask(CHAT, encode(query, model=mark, **fields))
             is_ours = json.loads(reply).get("model") == mark
+        elif kind in ("responses", "generate"):
+            path, fields = {
+                "responses": (RESPONSES, {"input": query, "max_output_tokens": 24}),
+                "generate": ("/api/generate", {"prompt": query, "options": {"num_predict": 24}}),
+            }[kind]
+            status, reply = daemon.ask(path, json.dumps({"model": mark, **fields}).encode())
+            is_ours = json.loads(reply.splitlines()[-1]).get("model") == mark
         elif kind == "search":
             # Each list is new, so that the cache of lists fills and has to evict.
             own = [*tools[:20], {"name": mark, "description": query}]

@@ -10,7 +10,7 @@ use super::toolbox::{Origin, Toolbox};
 use crate::base::cancel::Cancel;
 use crate::base::sync::lock;
 use crate::catalog::Catalog;
-use crate::policy::Policy;
+use crate::policy::{Policy, Wording};
 use crate::retrieval::{Embedder, Index, Persist, VectorCache};
 
 pub struct Indexer {
@@ -32,6 +32,10 @@ impl Indexer {
 
     pub fn embedder(&self) -> &Arc<Embedder> {
         &self.embedder
+    }
+
+    pub fn wording(&self) -> Wording {
+        self.policy.overlay.current().wording
     }
 
     /// The tools that a request with this toolset may call, for a path that needs no index.

@@ -31,6 +31,8 @@ BOARD = {
 
 SCRIPT = [
     {"when": "Paris", "call": "get_weather", "arguments": {"city": "Paris"}, "confidence": 0.93},
+    {"when": "Lock up", "call": "lock_door", "confidence": 0.9},
+    {"when": "90 minutes", "call": "set_timer", "arguments": {"minutes": 90}, "confidence": 0.99},
     {"when": "song", "call": MARKUP},
     {"when": "Echo", "call": "echo", "arguments": {"text": "hi"}},
     {"when": "slowly", "text": "one two three", "word_ms": 100},
@@ -229,6 +231,29 @@ def test_one_click_corrects_a_request_and_another_forgets_that(page, serve):
     page.get_by_role("button", name="Forget it").click()
     expect(page.locator("#correction")).to_contain_text("forgotten")
     assert get(f"{served.url}/v1/examples") == {"examples": []}
+
+
+def test_a_held_call_shows_its_cause_and_a_click_answers_in_the_owners_words(page, serve, tmp_path):
+    tools = {"lock_door": {"confirm": True}, "set_timer": {"parameters": {"minutes": {"maximum": 60}}}}
+    overlay = tmp_path / "overlay.json"
+    overlay.write_text(json.dumps({"tools": tools, "messages": {"yes": "oui", "no": "non"}}))
+    visit(page, serve("--overlay", overlay, "--min-confidence", "get_weather=0.95"))
+    short, held = page.locator("#short"), page.locator("#short .held")
+    for request, cause in [
+        (PARIS, 'get_weather({"city":"Paris"}) was withheld: not sure enough'),
+        ("Set a timer for 90 minutes", 'set_timer({"minutes":90}) was withheld: a value is out of range'),
+    ]:
+        send(page, request)
+        expect(held).to_contain_text(cause)
+        expect(short).to_contain_text("No tool was called")
+    for answer, outcome in [("non", "No tool was called"), ("oui", "lock_door({})")]:
+        send(page, "Lock up")
+        expect(held).to_have_text("lock_door({}) awaits confirmation: the request has a guarded tool.")
+        assert page.locator(".called").count() == 0
+        page.screenshot(path=tmp_path / "held.png")
+        page.get_by_role("button", name=answer, exact=True).click()
+        expect(short.locator(".verdict, .called")).to_have_text(outcome)
+        expect(held).to_have_count(0)
 
 
 def test_a_server_that_runs_calls_says_so_and_shows_what_ran(page, serve, tmp_path):

@@ -19,6 +19,7 @@ def test_mixed_requests_get_their_own_replies_and_outlast_a_kill(tmp_path):
     )
     assert ran.returncode == 0, ran
     report = json.loads(ran.stdout)
-    assert {"cancelled 200", "served 200", "echo 200", "malformed 400"} <= report["load"]["outcomes"].keys()
+    answered = {f"{kind} 200" for kind in ["cancelled", "served", "echo", "responses", "generate"]}
+    assert answered | {"malformed 400"} <= report["load"]["outcomes"].keys()
     assert report["load"]["reloads"] > 0
     assert report["killed"]["answered"] > 40 and report["killed"]["lost"] == 0

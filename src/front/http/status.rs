@@ -75,6 +75,7 @@ pub async fn stats(State(daemon): State<Arc<Daemon>>) -> Result<Json<Value>, Api
         "reload_error": *lock(&daemon.service.served.reload_error),
         "mcp": daemon.service.served.pool.iter().flat_map(|pool| pool.status()).collect::<Vec<_>>(),
         "executes": daemon.service.served.executor().is_some(),
+        "yes_and_no": daemon.service.served.indexer.wording().yes_and_no(),
         "machine": machine,
         "totals": daemon.recorder.stats.totals(),
     })))

@@ -98,6 +98,11 @@ impl Wording {
         template::fill(&self.failure, value).unwrap_or_default()
     }
 
+    /// A reply that confirms, and one that declines.
+    pub fn yes_and_no(&self) -> [Option<&String>; 2] {
+        [self.yes.first(), self.no.first()]
+    }
+
     /// Whether the reply is a yes and nothing else. "Yes?" is none.
     pub fn is_yes(&self, reply: &str) -> bool {
         !reply.contains(['?', '？', '؟']) && self.is_only(reply, &self.yes)

@@ -21,6 +21,8 @@ let trial = new AbortController();
 // The request that the page shows, and the calls that it led to.
 let subject = { request: "", called: [] };
 let hasTools = true;
+// The replies to a call that is read back, which an overlay may have put in another language.
+let yesAndNo = [];
 let afterTrial;
 
 const toolName = ({ name, server }) => (server ? `${server}: ${name}` : name);
@@ -39,7 +41,7 @@ function outcome({ calls, text, record }) {
     ...ran.map((call) => element("pre", call.outcome === "ok" ? "called" : "", `${toolName(call)}: ${call.outcome}`)),
     calls.length + ran.length === 0 && element("p", "verdict", "No tool was called"),
     ...withheld.map((call) => held(call, `was withheld: ${REASONS[call.reason] ?? call.reason}. ${call.detail ?? ""}`)),
-    ...pending.map((call) => held(call, "awaits confirmation.")),
+    ...pending.map((call) => held(call, "awaits confirmation: the request has a guarded tool.")),
     (text || record.finish === "length") && element("pre", "", text, record.finish === "length" ? " [cut off]" : ""),
   ].filter(Boolean);
 }
@@ -79,7 +81,8 @@ function comparison(short, full) {
 function confirmation(messages, { text, record }) {
   if (!record.pending?.length) return [];
   const reply = (content) => () => run([...messages, { role: "assistant", content: text }, { role: "user", content }], false);
-  return [element("p", "row", button("Yes", reply("Yes"), ""), button("No", reply("No")))];
+  const buttons = yesAndNo.map((word, index) => word && button(word, reply(word), index ? "quiet" : ""));
+  return [element("p", "row answers", ...buttons.filter(Boolean))];
 }
 
 async function correct(text, tool) {
@@ -158,7 +161,8 @@ function showBaseline(record) {
   $("comparison").textContent = comparison(record, baseline.record);
 }
 
-export function onConnected({ executes, health }) {
+export function onConnected({ executes, health, yes_and_no }) {
+  yesAndNo = yes_and_no;
   hasTools = health.tools > 0;
   $("ranking-column").hidden = !hasTools;
   $("executes").hidden = !executes;
