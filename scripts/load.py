@@ -188,7 +188,9 @@ def send(daemon: Daemon, tools: list[Any], number: int) -> tuple[str, str]:
         elif kind == "cancelled":
             status, is_ours = cancel_stream(daemon)
         elif kind in ("served", "tools"):
-            fields: dict[str, Any] = {"tools": tools, "max_tokens": 2} if kind == "tools" else {"max_tokens": 24}
+            fields: dict[str, Any] = (
+                {"tools": tools, "max_tokens": 2} if kind == "tools" else {"max_tokens": 24}
+            )
             status, reply = daemon.ask(CHAT, encode(query, model=mark, **fields))
             is_ours = json.loads(reply).get("model") == mark
         elif kind in ("responses", "generate"):

@@ -31,6 +31,7 @@ use self::limits::MAX_TOOLS;
 pub use self::tool::Tool;
 pub use self::types::type_names;
 pub use self::validate::{Validator, check_schema, validate};
+pub use self::values::as_type_of;
 use crate::base::digest::Digest;
 use crate::base::text::head;
 

@@ -71,6 +71,11 @@ fn fit_enum(node: &mut Map<String, Value>, path: &str, repairs: &mut Vec<String>
     }
 }
 
+/// `value` as the type that `schema` wants, if it is of another type and can be converted.
+pub fn as_type_of(schema: &Value, value: &Value) -> Value {
+    converted(value, &schema["type"]).unwrap_or_else(|| value.clone())
+}
+
 fn fits(value: &Value, kind: &Value) -> bool {
     type_names(kind).any(|name| has_type(value, name))
 }

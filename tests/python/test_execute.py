@@ -89,7 +89,9 @@ def test_steps_time_and_results_are_limited(model, servers):
     late = calls(("wait", {"seconds": 600}), ("echo", {"text": "late"}))
     model.script = [long, calls("fail"), says("Enough."), late, says("Too slow.")]
     limits = ["--max-steps", 2, "--max-result", "101B", "--execute-timeout", 4]
-    many, slow = run(model, servers, "--execute", "--allow", "*", *limits, requests=["Go", "Go"])
+    many, slow = run(
+        model, servers, "--execute", "--allow", "*", *limits, requests=["Go", "Wait 600 seconds"]
+    )
     assert many["executed"][0]["result"] == "é" * 50 + "\n[cut off: this is 100 of 10000 bytes]"
     assert many["text"] == "Enough." and "--max-steps" in many["record"]["warnings"][0]
     assert (

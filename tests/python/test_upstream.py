@@ -217,9 +217,9 @@ def test_ollama_is_shown_the_bounds_and_held_to_a_required_call(tmp_path):
     with ScriptedModel(is_ollama=True) as model, daemon(tmp_path, "--upstream", model.url) as served:
         model.script = [says("Hello"), says(json.dumps(call)[:9], json.dumps(call)[9:])]
         assert chat(served, tools=tools).choices[0].message.content == "Hello"
-        deltas = [
-            part.choices[0].delta for part in chat(served, tools=tools, tool_choice="required", stream=True)
-        ]
+        said = [{"role": "user", "content": "Drive left at speed 5"}]
+        parts = chat(served, messages=said, tools=tools, tool_choice="required", stream=True)
+        deltas = [part.choices[0].delta for part in parts]
     [made] = [made.function for delta in deltas for made in delta.tool_calls or []]
     assert {"name": made.name, "arguments": json.loads(made.arguments)} == call
     assert not any(delta.content for delta in deltas)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Number, Value, json};
 
 use super::template;
@@ -35,7 +35,9 @@ pub enum Confirm {
 struct Parameter {
     description: Option<String>,
     unit: Option<String>,
+    #[serde(default, deserialize_with = "bound")]
     minimum: Option<Number>,
+    #[serde(default, deserialize_with = "bound")]
     maximum: Option<Number>,
     /// The words that make the number positive, and those that make it negative.
     #[serde(default)]
@@ -46,6 +48,12 @@ struct Parameter {
     value: Option<Value>,
     default: Option<Value>,
     required: Option<bool>,
+}
+
+/// Read as a float, so that a number in quotes is taken too. A whole one stays whole.
+fn bound<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Number>, D::Error> {
+    let whole = |number: f64| (number as i64 as f64 == number).then(|| Number::from(number as i64));
+    Ok(Option::deserialize(input)?.and_then(|number| whole(number).or(Number::from_f64(number))))
 }
 
 impl Entry {
@@ -77,7 +85,7 @@ impl Entry {
             let found = properties(name);
             faults.extend(found.is_empty().then(|| format!("there is no parameter `{name}`")));
             for (own, value) in found.iter().zip(parameter.value.iter().chain(&parameter.default).cycle()) {
-                let cause = catalog::validate(own, value).err();
+                let cause = catalog::validate(own, &catalog::as_type_of(own, value)).err();
                 faults.extend(cause.map(|cause| format!("the value of `{name}` breaks its schema: {cause}")));
             }
         }
@@ -146,8 +154,8 @@ impl Parameter {
             }
             let Some(Value::Object(properties)) = node.get_mut("properties") else { return };
             if let Some(value) = self.value.as_ref().filter(|_| is_last) {
-                properties.shift_remove(key);
-                return declared.fixed.push((path.clone(), value.clone()));
+                let own = properties.shift_remove(key).unwrap_or_default();
+                return declared.fixed.push((path.clone(), catalog::as_type_of(&own, value)));
             }
             let Some(inner) = properties.get_mut(key) else { return };
             if !inner.is_object() {
@@ -162,7 +170,8 @@ impl Parameter {
         declared.signs.extend((!signs.is_empty()).then(|| (pointer.clone(), signs)));
         declared.units.extend(self.unit.clone().map(|unit| (pointer, unit)));
         if let Some(default) = &self.default {
-            declared.defaults.insert(0, (path, default.clone()));
+            node["default"] = catalog::as_type_of(node, default);
+            declared.defaults.insert(0, (path, node["default"].clone()));
         }
     }
 
@@ -181,7 +190,6 @@ impl Parameter {
         if self.description.is_some() || self.unit.is_some() {
             property["description"] = sentences.collect::<Vec<_>>().join(". ").into();
         }
-        self.default.iter().for_each(|default| property["default"] = default.clone());
     }
 }
 

@@ -17,6 +17,7 @@ use super::pattern::Pattern;
 use super::scope::Scopes;
 use super::watched::{Watched, read_versioned};
 use crate::base::digest::Digest;
+use crate::base::lenient::Lenient;
 use crate::catalog::{Catalog, Declared, Tool};
 
 #[derive(Deserialize)]
@@ -42,13 +43,14 @@ impl File {
             let tools = tools.unwrap_or_default();
             let digest = Digest::of([serde_json::to_string(&(&tools, &messages))?]);
             let entry = |(pattern, entry): (String, Value)| {
-                let checked = Entry::deserialize(entry)
+                let checked = Entry::deserialize(Lenient(entry))
                     .map_err(Into::into)
                     .and_then(|entry| entry.check().map(|()| entry));
                 let entry = checked.with_context(|| format!("the tools `{pattern}`"))?;
                 Ok((pattern.parse().map_err(|cause: &str| anyhow!("{cause}"))?, entry))
             };
-            let wording = messages.map(Wording::deserialize).transpose().context("`messages`")?;
+            let wording =
+                messages.map(Lenient).map(Wording::deserialize).transpose().context("`messages`")?;
             wording.iter().try_for_each(Wording::check)?;
             anyhow::Ok(Self {
                 entries: tools.into_iter().map(entry).collect::<Result<_>>()?,

@@ -43,6 +43,25 @@ fn a_list_of_values_may_have_comments_and_unquoted_numbers() {
 }
 
 #[test]
+fn an_overlay_may_quote_a_number_or_leave_text_unquoted() {
+    let home = super::home();
+    let overlay = "tools:
+  get_weather: {parameters: {city: {value: 102}}}
+  set_timer: {parameters: {minutes: {minimum: '1', maximum: '4', required: yes}}}
+  lock_door: {confirm: true}
+messages: {yes: oui}";
+    home.write("overlay.yaml", overlay);
+    let ran =
+        home.run("ask --json --tools tools.json --overlay overlay.yaml", "weather\ntimer for 5 minutes");
+    let [weather, timer] = ran.json(0);
+    assert_eq!(weather["calls"][0]["arguments"], json!({"city": "102"}));
+    assert!(
+        timer["text"].as_str().unwrap().contains("(1 to 4)") && !ran.stderr.contains("overlay"),
+        "{ran:?}"
+    );
+}
+
+#[test]
 fn damaged_corrections_are_set_aside_and_the_readable_ones_kept() {
     let home = super::home();
     for text in ["first", "second", "third"] {
