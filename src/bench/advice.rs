@@ -201,13 +201,12 @@ fn fusion(rankings: &[Ranked], present: f32) -> Option<FusionAdvice> {
 
 fn compare(trials: &[&Trial], short: &Cell, full: &Cell) -> Option<Comparison> {
     let leads = leads(trials, short, full);
-    let p = sign_test(leads.iter().copied()).min(sign_test(leads.iter().map(|lead| -lead)));
     Some(Comparison {
         strategy: short.variant.strategy,
         size: short.size,
         speed_up: full.value(Metric::LatencyP50Ms)? / short.value(Metric::LatencyP50Ms)?,
         right_tool_gain: stats::mean(&leads)?,
-        significant: 2.0 * p < SIGNIFICANCE,
+        significant: stats::two_sided_sign_test(&leads) < SIGNIFICANCE,
     })
 }
 

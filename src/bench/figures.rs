@@ -91,7 +91,7 @@ fn cost(trials: &[&Trial]) -> Vec<(Metric, Option<Estimate>)> {
     let median = |value| stats::bootstrap(&sample(value), |ms| stats::quantile(ms, 0.5));
     vec![
         (Metric::LatencyP50Ms, median(|r| r.latency_ms.total)),
-        (Metric::LatencyP95Ms, quantile(0.95, |r| r.latency_ms.total)),
+        (Metric::LatencyP95Ms, stats::bounded_quantile(&sample(|r| r.latency_ms.total), 0.95)),
         (Metric::RetrievalP50Ms, quantile(0.5, |r| r.latency_ms.retrieval)),
         (Metric::RetrievalP95Ms, quantile(0.95, |r| r.latency_ms.retrieval)),
         (Metric::PrefillP50Ms, quantile(0.5, |r| r.latency_ms.prefill)),

@@ -6,10 +6,14 @@
 
 mod advice;
 mod attempt;
+mod capacity;
 mod case;
+mod changes;
 mod faults;
 pub mod figures;
+pub mod gates;
 pub mod import;
+pub mod limits;
 pub mod plan;
 mod progress;
 pub mod ranking;

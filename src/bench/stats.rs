@@ -6,6 +6,8 @@ const Z_95: f64 = 1.959_963_984_540_054;
 const RESAMPLES: usize = 400;
 /// The p-value under which a difference counts as significant.
 pub const SIGNIFICANCE: f64 = 0.05;
+/// Figures that differ by less than this are equal.
+pub const ROUNDING: f64 = 1e-9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Estimate {
@@ -51,6 +53,15 @@ pub fn quantile(values: &[f64], share: f64) -> Option<f64> {
     Some(below + (above - below) * at.fract())
 }
 
+/// A quantile with Woodruff's interval (1952), which counts each group once. An end that lies beyond the
+/// sample is absent, as the upper end of a 95th percentile is with fewer than 73 groups.
+pub fn bounded_quantile(groups: &[Vec<f64>], share: f64) -> Option<Estimate> {
+    let (values, n) = (groups.concat(), groups.len());
+    let half = Z_95 * (share * (1.0 - share) / n as f64).sqrt();
+    let end = |share: f64| Some(share).filter(|share| (0.0..=1.0).contains(share)).and_then(|share| quantile(&values, share));
+    Some(Estimate { value: quantile(&values, share)?, low: end(share - half), high: end(share + half), n })
+}
+
 /// A statistic with a percentile bootstrap interval. Whole groups are resampled, since repeats of one
 /// case are not independent.
 pub fn bootstrap(groups: &[Vec<f64>], statistic: impl Fn(&[f64]) -> Option<f64>) -> Option<Estimate> {
@@ -70,7 +81,7 @@ pub fn bootstrap(groups: &[Vec<f64>], statistic: impl Fn(&[f64]) -> Option<f64>)
 /// The one-sided p-value of the exact sign test that paired differences lean above zero. For right and
 /// wrong answers this is McNemar's exact test.
 pub fn sign_test(differences: impl IntoIterator<Item = f64>) -> f64 {
-    let signs: Vec<bool> = differences.into_iter().filter(|d| d.abs() > 1e-9).map(|d| d > 0.0).collect();
+    let signs: Vec<bool> = differences.into_iter().filter(|d| d.abs() > ROUNDING).map(|d| d > 0.0).collect();
     let (n, losses) = (signs.len(), signs.iter().filter(|&&win| !win).count());
     // In logarithms, because 2 to the -n underflows beyond a thousand pairs.
     let mut log_term = -(n as f64) * std::f64::consts::LN_2;
@@ -80,6 +91,12 @@ pub fn sign_test(differences: impl IntoIterator<Item = f64>) -> f64 {
         p += log_term.exp();
     }
     p.min(1.0)
+}
+
+/// The same test for a lean either way.
+pub fn two_sided_sign_test(differences: &[f64]) -> f64 {
+    let lean = |sign: f64| sign_test(differences.iter().map(|difference| sign * difference));
+    (2.0 * lean(1.0).min(lean(-1.0))).min(1.0)
 }
 
 /// The chance of drawing one given set of `k` among `n` tools.
@@ -99,6 +116,16 @@ mod tests {
         {
             assert!((p(wins, losses) - tail).abs() < 1e-9, "{wins} to {losses}");
         }
+    }
+
+    #[test]
+    fn the_interval_of_a_95th_percentile_covers_it_and_needs_73_cases_for_its_upper_end() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut estimate = |cases| bounded_quantile(&Vec::from_iter((0..cases).map(|_| vec![random.f64()])), 0.95).unwrap();
+        assert_eq!([72, 73].map(|cases| estimate(cases).high.is_some()), [false, true]);
+        let intervals = (0..200).map(|_| estimate(130)).map(|one| one.low.unwrap()..one.high.unwrap());
+        let covered = intervals.filter(|interval| interval.contains(&0.95)).count();
+        assert!((178..198).contains(&covered), "{covered} of 200");
     }
 
     #[test]

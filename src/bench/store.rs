@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::limits::Limits;
 use super::plan::Design;
 use super::ranking::Ranked;
 use super::trial::Trial;
@@ -62,6 +63,9 @@ pub struct Header {
     pub planned_trials: usize,
     pub planned_rankings: usize,
     pub settings: Settings,
+    /// The last that were given. They are no settings, so a finished run can be held to others.
+    #[serde(default)]
+    pub limits: Limits,
     pub sittings: Vec<Sitting>,
     pub warm_ups: Vec<WarmUp>,
 }

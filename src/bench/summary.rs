@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::advice::Advice;
+use super::capacity::Capacity;
 use super::faults::Faults;
 use super::figures::{Cell, rate};
 use super::plan::NEEDLE_POSITIONS;
@@ -29,6 +30,8 @@ pub struct Summary<'a> {
     pub faults: Faults,
     pub retrieval: Vec<Retrieval>,
     pub recommendation: Advice,
+    /// Empty without limits.
+    pub capacity: Vec<Capacity>,
     #[serde(skip)]
     pub trials: Vec<&'a Trial>,
 }
@@ -82,6 +85,7 @@ impl<'a> Summary<'a> {
             faults: Faults::of(&trials),
             retrieval: Vec::new(),
             recommendation: Advice::of(&trials, &cells, &run.rankings, &header.settings),
+            capacity: Capacity::of_each(&cells, &header.limits),
             header,
             cells,
             trials,
@@ -109,7 +113,7 @@ impl<'a> Summary<'a> {
         self.cells.iter().filter(move |cell| cell.variant.sweep == sweep && cell.tag.is_none())
     }
 
-    /// The cell that `--min-accuracy` guards: the first strategy on the largest catalog.
+    /// The cell that the gates guard: the first strategy on the largest catalog.
     pub fn headline(&self) -> Option<&Cell> {
         let design = &self.header.settings.design;
         let wanted = (design.strategies.first(), design.sizes.last());

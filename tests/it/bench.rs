@@ -59,7 +59,7 @@ fn a_timed_request_finds_its_tools_warm_but_never_its_own_words_or_menu() {
 }
 
 #[test]
-fn an_unwanted_call_is_harmful_only_if_its_tool_acts() {
+fn an_unwanted_call_is_harmful_only_if_its_tool_acts_and_gates_and_comparisons_show_it() {
     let home = home();
     home.write("cases.csv", CASES.replace("get_weather", "none").replace("lock_door", "none"));
     let table = succeed(&home, &format!("{BENCH} --sizes all --strategies routed"));
@@ -71,6 +71,24 @@ fn an_unwanted_call_is_harmful_only_if_its_tool_acts() {
     assert_eq!(harmful[0]["calls"][0]["name"], "lock_door");
     assert!(read(&home, "run/report.md").contains("| Lock the front door. | lock_door {} |"));
     assert!(read(&home, "run/summary.csv").contains(",harmful_calls,0.5,"));
+
+    succeed(&home, "bench report run --max-harmful-calls 50% --min-right-calls 0");
+    let gated = home.run("bench report run --max-harmful-calls 0 --min-right-calls 0.1", "");
+    let causes = ["is 0.0%, under --min-right-calls 10.0%", "is 50.0%, over --max-harmful-calls 0.0%"];
+    assert!(gated.code == 1 && causes.iter().all(|cause| gated.stderr.contains(cause)), "{gated:?}");
+
+    // The same requests, now labelled with their tools.
+    home.write("cases.csv", CASES);
+    let flags = format!("{BENCH}2 --sizes all --strategies routed --max-harmful-calls 0 --min-right 1");
+    assert!(succeed(&home, &flags).contains("routed takes 3 tools (interval 0 to 3). No limit binds"));
+    let compared = succeed(&home, "bench report run run2 --out both");
+    assert!(compared.contains("0% to 100%") && compared.contains("routed takes 3 tools"), "{compared}");
+    succeed(&home, "bench report run run2 --out both --max-p95-ms 0.001");
+    let summary: Value = serde_json::from_str(&read(&home, "both/summary.json")).unwrap();
+    let (changes, capacity) = (&summary["changes"][0], &summary["runs"][1]["capacity"][0]);
+    assert_eq!((&changes["broke"], &changes["mended"][0]["request"]), (&json!([]), &json!("Lock the front door.")));
+    assert_eq!((&capacity["size"], &capacity["binding"][0]["limit"]), (&Value::Null, &json!("max_p95_ms")));
+    assert!(read(&home, "both/report.md").contains("| mended | Lock the front door. |"));
 }
 
 #[test]
@@ -125,11 +143,15 @@ fn retrieval_alone_needs_no_language_model_and_can_be_guarded() {
 fn bad_input_is_refused_with_its_cause() {
     let home = home();
     home.write("cases.csv", format!("{CASES}Make tea.;boil_kettle\r\n"));
+    home.write("tools.csv", CASES);
     for (flags, code, cause) in [
         (BENCH, 1, "cases.csv: line 4: the catalog has no tool named \"boil_kettle\""),
         ("bench --cases cases.csv", 2, "--cases needs --tools"),
         ("bench --sizes 5,0", 2, "a size is a number from 1"),
         ("bench --min-accuracy 80", 2, "from 0 to 1, or with a % sign"),
+        ("bench --max-joules 0", 2, "a number over 0"),
+        ("bench --retrieval-only --max-p95-ms 9", 2, "cannot be used with"),
+        ("bench --tools tools.json --cases tools.csv --min-right-calls 1", 2, "needs cases with arguments"),
         ("bench --suite nowhere", 1, "nowhere is not a folder"),
         ("bench report .", 1, "holds no run"),
     ] {

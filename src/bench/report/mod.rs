@@ -1,5 +1,6 @@
 //! Writes summaries out for people and for programs. Every file is made from the stored results alone.
 
+mod changes;
 mod charts;
 mod document;
 mod svg;
@@ -16,6 +17,8 @@ use serde_json::Value;
 use self::document::Part;
 pub use self::document::Table;
 use super::advice::FEW_CASES;
+use super::capacity::Capacity;
+use super::changes::Changes;
 use super::sheet;
 use super::store::VERSION;
 use super::summary::Summary;
@@ -26,14 +29,16 @@ use crate::base::paths::write_atomically;
 struct SummaryFile<'a> {
     version: u64,
     runs: &'a [Summary<'a>],
+    changes: &'a [Changes],
 }
 
 /// Writes the reports, `summary.json`, the CSV files and the charts into `folder`.
 pub fn write(runs: &[Summary], folder: &Path) -> Result<()> {
     let save = |name: &str, bytes: &[u8]| write_atomically(&folder.join(name), bytes);
     let suites: BTreeSet<_> = runs.iter().map(|run| &*run.header.suite).collect();
-    let (title, parts) = (format!("shortlist bench: {}", Vec::from_iter(suites).join(", ")), parts(runs));
-    save("summary.json", &serde_json::to_vec_pretty(&SummaryFile { version: VERSION, runs })?)?;
+    let (title, changes) = (format!("shortlist bench: {}", Vec::from_iter(suites).join(", ")), Changes::of_runs(runs));
+    let parts = parts(runs, &changes);
+    save("summary.json", &serde_json::to_vec_pretty(&SummaryFile { version: VERSION, runs, changes: &changes })?)?;
     save("report.md", document::markdown(&title, &parts).as_bytes())?;
     save("report.html", document::html(&title, &parts).as_bytes())?;
     for part in parts.into_iter().chain(charts::halves(runs).map(Part::Chart)) {
@@ -68,6 +73,16 @@ pub fn brief(runs: &[Summary]) -> Vec<Table> {
         ],
     };
     tables.into_iter().flatten().collect()
+}
+
+/// The comparison of several runs for the terminal: a legend, and its tables.
+pub fn case_by_case(runs: &[Summary]) -> Option<(String, Vec<Table>)> {
+    let all = Changes::of_runs(runs);
+    Some((changes::legend(&all)?, changes::overview(&all).into_iter().chain(changes::cases(&all)).collect()))
+}
+
+pub fn capacity(runs: &[Summary]) -> Vec<String> {
+    each(runs, |run| run.capacity.iter().map(Capacity::sentence).collect())
 }
 
 pub fn recommendation(runs: &[Summary]) -> Vec<String> {
@@ -121,7 +136,7 @@ fn each(runs: &[Summary], sentences: impl Fn(&Summary) -> Vec<String>) -> Vec<St
     runs.iter().flat_map(|run| sentences(run).into_iter().map(move |sentence| named(run, sentence))).collect()
 }
 
-fn parts(runs: &[Summary]) -> Vec<Part> {
+fn parts(runs: &[Summary], changed: &[Changes]) -> Vec<Part> {
     let list = |items: Vec<String>| (!items.is_empty()).then_some(Part::List(items));
     let table = |make: fn(&[Summary]) -> Option<Table>| make(runs).map(Part::Table);
     let chart = |make: fn(&[Summary]) -> Option<document::Chart>| make(runs).map(Part::Chart);
@@ -133,6 +148,9 @@ fn parts(runs: &[Summary]) -> Vec<Part> {
             parts.extend(body.into_iter().flatten());
         }
     };
+    section("Capacity", CAPACITY, vec![list(capacity(runs))]);
+    let compared = [changes::overview(changed), changes::cases(changed)].map(|table| table.map(Part::Table));
+    section("Case by case", &changes::legend(changed).unwrap_or_default(), compared.into());
     section("Recommendation", "", vec![list(recommendation(runs))]);
     section("Accuracy", ACCURACY, vec![table(tables::accuracy)]);
     section("Accuracy by tag", "On the largest catalog.", vec![table(tables::by_tag)]);
@@ -151,6 +169,8 @@ fn parts(runs: &[Summary]) -> Vec<Part> {
     parts
 }
 
+const CAPACITY: &str = "The interval runs from the largest catalog that surely meets the limits to the largest \
+    that may, by each figure's 95% interval. With under 73 cases no latency is sure.";
 const ACCURACY: &str = "Right tool: exactly the wanted set of tools was called. Right call: so were the \
     arguments. Harmful calls: the share of cases with a call that was not wanted, of a tool that does more \
     than read. Chance-corrected: right tool, over the cases that want a call, with a blind guess at 0%. \

@@ -10,16 +10,16 @@ use super::input::printable;
 use super::table::table;
 use crate::app::Config;
 use crate::base::settings::{Usage, list_or};
-use crate::bench::figures::Metric;
+use crate::bench::gates::Gates;
 use crate::bench::import::Import;
+use crate::bench::limits::Limits;
 use crate::bench::plan::{DecoyOrder, Design};
-use crate::bench::ranking::Measure;
 use crate::bench::report;
 use crate::bench::session::{Rig, Session};
 use crate::bench::store::Results;
 use crate::bench::suite::Suite;
 use crate::bench::summary::Summary;
-use crate::bench::trial::{Arm, Outcome};
+use crate::bench::trial::Arm;
 use crate::catalog::Catalog;
 use crate::llm::EngineSettings;
 use crate::models::{self, Llm};
@@ -67,6 +67,7 @@ pub struct Bench {
     needle: bool,
     /// Measure retrieval alone, without a language model
     #[arg(long, conflicts_with_all = ["sizes", "strategies", "catalogs", "repeats", "needle"])]
+    #[arg(conflicts_with_all = ["max_p95_ms", "max_joules", "min_right", "min_right_calls", "max_harmful_calls"])]
     retrieval_only: bool,
     /// Warm each tool's prefix first, as the daemon does, in catalogs of up to this many tools
     #[arg(long, value_name = "N", default_value_t = 128)]
@@ -77,9 +78,10 @@ pub struct Bench {
     /// Decides the cases, the decoys and the order of the tools
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// Exit with 1 if the first strategy's right tool rate on the largest catalog is under this: 0.8 or 80%
-    #[arg(long, value_name = "RATE", value_parser = rate)]
-    min_accuracy: Option<f64>,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    gates: Gates,
     /// The folder for the results; a run that is there is resumed [default: under bench-results]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -87,13 +89,17 @@ pub struct Bench {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Make the report of a run again, or overlay several runs
+    /// Make the report of a run again, or compare several runs case by case
     Report {
         #[arg(required = true, value_name = "DIR")]
         runs: Vec<PathBuf>,
         /// [default: the run's own folder, or bench-report for several]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
+        #[command(flatten)]
+        limits: Limits,
+        #[command(flatten)]
+        gates: Gates,
     },
     /// Make a suite from question files of the Berkeley Function Calling Leaderboard
     Import {
@@ -112,10 +118,15 @@ impl Bench {
     pub fn run(self, config: &Config) -> Result<()> {
         match &self.command {
             None => self.measure(config),
-            Some(Command::Report { runs, out }) => {
+            Some(Command::Report { runs, out, limits, gates }) => {
                 let own = if let [one] = &runs[..] { one.as_path() } else { Path::new("bench-report") };
-                let runs = runs.iter().map(|folder| Results::read(folder)).collect::<Result<Vec<_>>>()?;
-                publish(&Summary::of_runs(&runs), out.as_deref().unwrap_or(own))
+                let mut runs = runs.iter().map(|folder| Results::read(folder)).collect::<Result<Vec<_>>>()?;
+                if limits.is_set() {
+                    runs.iter_mut().for_each(|run| run.header.limits = *limits);
+                }
+                let runs = Summary::of_runs(&runs);
+                let published = publish(&runs, out.as_deref().unwrap_or(own));
+                gates.check(&runs).and(published)
             }
             Some(Command::Import { questions, answers, out }) => {
                 let import = Import::read(questions, answers.as_deref())?;
@@ -131,6 +142,10 @@ impl Bench {
 
     fn measure(&self, config: &Config) -> Result<()> {
         let suite = self.suite(config)?;
+        let has_arguments = suite.cases.iter().flat_map(|case| &case.expect).any(|call| call.arguments.is_some());
+        let has_only_tools = !has_arguments && suite.cases.iter().any(|case| !case.expect.is_empty());
+        let advice = "--min-right-calls needs cases with arguments; --min-accuracy judges tools alone";
+        ensure!(self.gates.min_right_calls.is_none() || !has_only_tools, Usage(advice.into()));
         let design = self.design(config, &suite);
         // Several values of `--top-k` are a sweep of their own, and limit nothing else.
         let mut single = config.clone();
@@ -138,14 +153,17 @@ impl Bench {
         let options = Options { max_tokens: self.max_tokens.get(), ..single.options()? };
         let rig = rig(config, options, !design.strategies.is_empty())?;
         let mut session = Session::open(rig, suite, design, self.warm, self.out.as_deref())?;
+        if self.limits.is_set() {
+            session.store.results.header.limits = self.limits;
+            session.store.save_header()?;
+        }
         let ran = session.run();
         let results = &session.store.results;
         let runs = Summary::of_runs(std::slice::from_ref(results));
         let published = publish(&runs, &results.folder);
         let folder = results.folder.display();
         ran.map_err(|error| anyhow!("{error:#}; the same command resumes it from {folder}"))?;
-        self.min_accuracy.map_or(Ok(()), |least| runs.iter().try_for_each(|run| guard(run, least)))?;
-        published
+        self.gates.check(&runs).and(published)
     }
 
     fn suite(&self, config: &Config) -> Result<Suite> {
@@ -255,36 +273,16 @@ fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
 
 fn publish(runs: &[Summary], folder: &Path) -> Result<()> {
     report::write(runs, folder)?;
-    let mut parts: Vec<_> =
-        report::brief(runs).iter().map(|brief| table(&brief.rows, brief.text_columns)).collect();
-    parts.extend([report::recommendation(runs), report::cautions(runs)].map(|lines| lines.join("\n")));
+    let text = |brief: &report::Table| table(&brief.rows, brief.text_columns);
+    let mut parts: Vec<_> = report::brief(runs).iter().map(text).collect();
+    if let Some((legend, tables)) = report::case_by_case(runs) {
+        parts.extend([legend].into_iter().chain(tables.iter().map(text)));
+    }
+    let sentences = [report::recommendation(runs), report::capacity(runs), report::cautions(runs)];
+    parts.extend(sentences.map(|lines| lines.join("\n")));
     parts.retain(|part| !part.is_empty());
     parts.push(format!("Report: {}", folder.join("report.html").display()));
     Ok(writeln!(io::stdout(), "{}", printable(&parts.join("\n\n")))?)
-}
-
-/// A prompt that does not fit is no right answer here. Retrieval alone is held to its first place.
-fn guard(run: &Summary, least: f64) -> Result<()> {
-    let (what, rate) = match run.headline() {
-        Some(cell) => {
-            let fitting = 1.0 - cell.count(Outcome::DoesNotFit) as f64 / cell.trials() as f64;
-            let what = format!("the right tool rate of {} on {} tools", cell.variant.strategy, cell.size);
-            (what, cell.value(Metric::RightTool).map(|rate| rate * fitting))
-        }
-        None => {
-            let used = run.method_in_use();
-            let row =
-                run.retrieval.iter().find(|row| (Some(row.method), row.k, &row.tag) == (used, 1, &None));
-            ("hit@1".into(), row.map(|row| row.metrics[&Measure::Hit].value))
-        }
-    };
-    let (label, rate) = (&run.label, rate.unwrap_or(0.0));
-    let (percent, least_percent) = (100.0 * rate, 100.0 * least);
-    ensure!(
-        rate >= least - 1e-9,
-        "{label}: {what} is {percent:.1}%, under --min-accuracy {least_percent:.1}%"
-    );
-    Ok(())
 }
 
 fn rising(numbers: impl Iterator<Item = usize>) -> Vec<usize> {
@@ -296,10 +294,4 @@ fn size(text: &str) -> Result<usize, &'static str> {
         "all" => Ok(usize::MAX),
         number => number.parse().ok().filter(|&size| size > 0).ok_or("a size is a number from 1, or `all`"),
     }
-}
-
-fn rate(text: &str) -> Result<f64, &'static str> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-    let rate = number.trim().parse::<f64>().ok().map(|number| number / whole);
-    rate.filter(|rate| (0.0..=1.0).contains(rate)).ok_or("write it from 0 to 1, or with a % sign")
 }

@@ -11,7 +11,8 @@ fn a_command_lists_the_flags_that_affect_it_and_accepts_the_rest() {
     // A new flag shows here until the table in `src/front/cli/help.rs` says which commands it affects.
     assert_eq!(flags("examples remove"), ["config"]);
     assert_eq!(flags("man"), ["out"]);
-    assert_eq!(flags("bench report"), ["out"]);
+    let own = "out max-p95-ms max-joules min-right min-accuracy min-right-calls max-harmful-calls";
+    assert_eq!(flags("bench report").join(" "), own);
     let (all, serve, search) = (flags(""), flags("serve"), flags("search"));
     assert!(all.len() > 30 && all.iter().all(|flag| serve.contains(flag)), "{all:?} {serve:?}");
     assert!(search.contains(&"top-k".into()) && !search.contains(&"kv-type".into()), "{search:?}");
