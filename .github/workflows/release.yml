@@ -27,6 +27,15 @@ jobs:
           path: dist/
           if-no-files-found: error
 
+  install:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: cross/install-check
+
   cuda:
     runs-on: ubuntu-24.04
     timeout-minutes: 300
@@ -35,7 +44,7 @@ jobs:
       matrix:
         include:
           - { target: jetpack6-cuda, ubuntu: "22.04", cuda: 12-6, platform: aarch64 }
-          - { target: jetpack7-cuda, ubuntu: "24.04", cuda: 13-0, platform: sbsa }
+          - { target: jetpack7-cuda, ubuntu: "24.04", cuda: 13-2, platform: sbsa }
     steps:
       - uses: actions/checkout@v4
       - name: Make room for the CUDA libraries
@@ -53,7 +62,7 @@ jobs:
 
   release:
     if: github.ref_type == 'tag'
-    needs: [cpu, cuda]
+    needs: [cpu, install, cuda]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

@@ -9,8 +9,8 @@ use serde::Deserialize;
 
 use super::serve_settings::ServeSettings;
 use crate::base::document::{self, Header};
-use crate::base::paths;
 use crate::base::settings::{Usage, list_or, one_or_many};
+use crate::base::{http, paths};
 use crate::callers::UpstreamSettings;
 use crate::llm::{DeviceChoice, KvType};
 use crate::machine::scheduling::Cpus;
@@ -57,6 +57,19 @@ pub struct Config {
     #[arg(long, global = true, value_name = "NAME|FILE", env = "SHORTLIST_MODEL")]
     #[serde(deserialize_with = "one_or_many")]
     pub model: Vec<String>,
+    /// A larger model that takes unsure requests and writes the text: a name, a GGUF file, a server's URL or
+    /// `none` [default: Qwen3-4B with CUDA and 8 GB, unless --model is given]
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME|FILE|URL",
+        env = "SHORTLIST_FALLBACK",
+        hide_env_values = true
+    )]
+    pub fallback: Option<String>,
+    /// The confidence under which the fallback takes a request, from 0 to 1 [default: 0.5]
+    #[arg(long, global = true, value_name = "N", env = "SHORTLIST_FALLBACK_BELOW")]
+    pub fallback_below: Option<f32>,
     /// The embedding model, by name
     #[arg(long, global = true, value_name = "NAME", env = "SHORTLIST_EMBEDDER")]
     pub embedder: Option<String>,
@@ -166,7 +179,7 @@ impl Config {
         let files = lists.into_iter().flatten().chain(singles.into_iter().flatten());
         let located = |path: &Path| folder.join(paths::expand_home(path));
         files.for_each(|path| *path = located(path));
-        let models = config.model.iter_mut().chain(&mut config.embedder);
+        let models = config.model.iter_mut().chain(&mut config.embedder).chain(&mut config.fallback);
         for model in models.filter(|model| located(model.as_ref()).is_file()) {
             *model = located(model.as_ref()).to_string_lossy().into();
         }
@@ -185,6 +198,8 @@ impl Config {
             scopes: self.scopes.and(file.scopes),
             toolset: self.toolset.or(file.toolset),
             model: list_or(self.model, file.model),
+            fallback: self.fallback.or(file.fallback),
+            fallback_below: self.fallback_below.or(file.fallback_below),
             embedder: self.embedder.or(file.embedder),
             strategy: self.strategy.or(file.strategy),
             budget: self.budget.or(file.budget),
@@ -209,7 +224,25 @@ impl Config {
         }
     }
 
+    /// `--fallback`, if it is a server's address.
+    pub(super) fn fallback_url(&self) -> Option<&str> {
+        self.fallback.as_deref().filter(|spec| spec.contains("://"))
+    }
+
     fn check(&self) -> Result<()> {
+        let has_fallback = self.fallback.as_ref().is_some_and(|spec| !spec.eq_ignore_ascii_case("none"));
+        ensure!(
+            !has_fallback || self.upstream.url.is_none(),
+            "--upstream answers every request, so it takes no --fallback"
+        );
+        self.fallback_url()
+            .map(http::parse_url)
+            .transpose()
+            .map_err(|error| anyhow!("--fallback: {error}"))?;
+        ensure!(
+            (0.0..=1.0).contains(&self.fallback_below.unwrap_or(0.0)),
+            "--fallback-below must be from 0 to 1"
+        );
         self.mcp.check()?;
         self.upstream.base()?;
         self.serve.phrases.iter().try_for_each(Phrase::check)?;

@@ -132,8 +132,7 @@ impl Daemon {
         if let Some(list) = &chat.tools {
             tools = list.joined(&tools).map_err(Error::bad_request)?.0.into();
         }
-        let catalog = served.indexer.in_scope(&tools, chat.toolset.as_deref())?;
-        self.service.answer_phrase(&catalog, &chat.request, job).await
+        self.service.answer_phrase(&tools, chat.toolset.as_deref(), &chat.request, job).await
     }
 
     async fn answer(

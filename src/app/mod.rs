@@ -1,13 +1,14 @@
 //! The config, and the running router that is assembled from it.
 //!
 //! A [`Service`] answers requests for `ask` and the daemon alike. A [`Daemon`] adds what many clients need:
-//! a bounded queue, requests' own tools, warm-up and the log. Only `config` and `setup` see the whole config.
+//! a bounded queue, requests' own tools, warm-up and the log. Only `config`, `setup` and `fallback` see the whole config.
 
 mod config;
 mod daemon;
 mod error;
 mod events;
 mod execute;
+mod fallback;
 mod hidden;
 pub mod log;
 mod model;

@@ -61,14 +61,17 @@ impl Service {
         Ok((reply, turns))
     }
 
-    /// The reply to a fixed phrase, which does not wait for the model. `catalog` has the tools in scope.
+    /// The reply to a fixed phrase, which does not wait for the model.
     pub async fn answer_phrase(
         &self,
-        catalog: &Catalog,
+        tools: &Arc<Catalog>,
+        toolset: Option<&str>,
         request: &Request,
         job: &Job,
     ) -> Result<Option<Reply>, Error> {
-        let Some(answer) = phrase_answer(catalog, request, &self.model.profile)? else { return Ok(None) };
+        let (catalog, profile) = (&self.served.indexer.in_scope(tools, toolset)?, &self.model.profile);
+        let Some(mut answer) = phrase_answer(catalog, request, profile)? else { return Ok(None) };
+        answer.record.hashes = self.served.indexer.hashes(tools, &profile.hashes);
         Ok(Some(self.carry_out(catalog, request, job, |_| ready(Ok(answer.clone()))).await?.0))
     }
 

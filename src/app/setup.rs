@@ -15,7 +15,7 @@ use super::served::Served;
 use super::service::Service;
 use super::warm_up::Room;
 use crate::base::settings::Usage;
-use crate::callers::{LengthCounter, Local, Scripted, Upstream};
+use crate::callers::{FallbackSettings, LengthCounter, Local, Scripted, Upstream};
 use crate::catalog::Catalog;
 use crate::llm::plan::{Plan, Shape, Wishes};
 use crate::llm::{Device, DeviceChoice, Prompter};
@@ -98,7 +98,7 @@ impl Config {
         Device::select(self.device.unwrap_or_default())
     }
 
-    /// Whether the hardware calls for the larger default model. Free memory plays no part, and on a
+    /// Whether the hardware calls for the default fallback. Free memory plays no part, and on a
     /// Jetson nor does whether CUDA came up this time.
     pub fn is_accelerated(&self, device: &Device) -> bool {
         let root = self.root();
@@ -189,9 +189,11 @@ impl Config {
         if let Some(script) = &self.script {
             let (caller, planner) = (Scripted::load(script)?, self.planner(None)?);
             let room = Room { memory_tokens: usize::MAX, disk_tokens: 0 };
-            return Model::local(|| Ok(Router::new(caller, planner, meter)), 0, room);
+            let fallback = self.remote_fallback();
+            return Model::local(|| backed(Router::new(caller, planner, meter), fallback), 0, room);
         }
         let (llm, plan) = self.planned_llm()?;
+        let (plan, fallback) = self.with_fallback(&llm, plan)?;
         if is_daemon || plan.reduced {
             tracing::info!("memory plan: {plan}");
         }
@@ -201,7 +203,7 @@ impl Config {
             memory_tokens: engine.prefix_cache_bytes / token_bytes,
             disk_tokens: engine.prefix_disk_bytes as usize / token_bytes,
         };
-        Model::local(move || Local::router(&llm, &engine, meter), bytes, room)
+        Model::local(move || backed(Local::router(&llm, &engine, meter)?, fallback), bytes, room)
     }
 
     /// Indexes the `served` tools and loads the model. Settings that no request could meet are refused here.
@@ -230,6 +232,13 @@ impl Config {
         }
         let recorder = Recorder::start(settings)?;
         Ok(Daemon::new(self.service(self.served()?, true)?, recorder, settings).into())
+    }
+}
+
+fn backed(router: Router, fallback: Option<FallbackSettings>) -> Result<Router> {
+    match fallback {
+        Some(fallback) => fallback.behind(router),
+        None => Ok(router),
     }
 }
 

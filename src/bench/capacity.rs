@@ -148,7 +148,8 @@ impl Capacity {
             Some(next) => format!("At {next} tools it is bound by {}.", binding.join(" and ")),
         };
         let (low, high) = (count(self.low), count(self.high));
-        let mut sentence = format!("Within the limits, {strategy} takes {takes} (interval {low} to {high}). {end}");
+        let mut sentence =
+            format!("Within the limits, {strategy} takes {takes} (interval {low} to {high}). {end}");
         if !self.smaller_misses.is_empty() {
             let sizes: Vec<_> = self.smaller_misses.iter().map(usize::to_string).collect();
             sentence += &format!(" It also missed a limit at {} tools.", sizes.join(", "));
@@ -170,7 +171,8 @@ mod tests {
 
     /// A request takes as many milliseconds as there are tools.
     fn cell(size: usize, cases: usize, right: usize, joules: Option<f64>) -> Cell {
-        let block_share = joules.map(|joules| Share { joules, above_idle_joules: None, low_confidence: false });
+        let block_share =
+            joules.map(|joules| Share { joules, above_idle_joules: None, low_confidence: false });
         let trial = |case| Trial { block_share, ..Trial::sample(Arm::Full, size, case, case < right) };
         let trials: Vec<_> = (0..cases).map(trial).collect();
         Cell::of(Variant::new(Sweep::Size, Arm::Full), size, None, &trials.iter().collect::<Vec<_>>())

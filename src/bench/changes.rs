@@ -97,8 +97,11 @@ impl Changes {
 
     fn of(sides: [(&Summary, &Cell); 2]) -> Option<Self> {
         let pairs = paired_cases(sides.map(|(run, cell)| cases(run, cell)));
-        let [before, after] =
-            sides.map(|(run, cell)| Side { run: run.label.clone(), strategy: cell.variant.strategy, size: cell.size });
+        let [before, after] = sides.map(|(run, cell)| Side {
+            run: run.label.clone(),
+            strategy: cell.variant.strategy,
+            size: cell.size,
+        });
         let gain = |pair: &Pair, measure| means(pair, measure).map_or(0.0, |[before, after]| after - before);
         let listed = |holds: &dyn Fn(&Pair) -> bool| {
             pairs.iter().filter(|pair| holds(pair)).map(Changed::of).collect()
@@ -109,10 +112,15 @@ impl Changes {
             cases: pairs.len(),
             right: Shift::of(&pairs, RIGHT)?,
             harmful: Shift::of(&pairs, HARMFUL),
-            ratios: COSTS.iter().filter_map(|&(cost, measure)| Some((cost, Ratio::of(&pairs, measure)?))).collect(),
+            ratios: COSTS
+                .iter()
+                .filter_map(|&(cost, measure)| Some((cost, Ratio::of(&pairs, measure)?)))
+                .collect(),
             broke: listed(&|pair| gain(pair, RIGHT) < -ROUNDING),
             mended: listed(&|pair| gain(pair, RIGHT) > ROUNDING),
-            became_harmful: listed(&|pair| gain(pair, HARMFUL) > ROUNDING && gain(pair, RIGHT).abs() <= ROUNDING),
+            became_harmful: listed(&|pair| {
+                gain(pair, HARMFUL) > ROUNDING && gain(pair, RIGHT).abs() <= ROUNDING
+            }),
         })
     }
 }
@@ -146,7 +154,8 @@ fn paired_cases(sides: [Vec<Repeats<'_>>; 2]) -> Vec<Pair<'_>> {
         let mut earlier = before.remove(&request).unwrap_or_default();
         let is_unique = earlier.len() == 1 && later.len() == 1;
         for repeats in later {
-            let same = earlier.iter().position(|other| is_unique || other[0].slot.case == repeats[0].slot.case);
+            let same =
+                earlier.iter().position(|other| is_unique || other[0].slot.case == repeats[0].slot.case);
             pairs.extend(same.map(|at| [earlier.swap_remove(at), repeats]));
         }
     }
@@ -154,7 +163,8 @@ fn paired_cases(sides: [Vec<Repeats<'_>>; 2]) -> Vec<Pair<'_>> {
 }
 
 fn means(pair: &Pair, measure: Measure) -> Option<[f64; 2]> {
-    let mean = |repeats: &Repeats| stats::mean(&repeats.iter().copied().filter_map(measure).collect::<Vec<_>>());
+    let mean =
+        |repeats: &Repeats| stats::mean(&repeats.iter().copied().filter_map(measure).collect::<Vec<_>>());
     Some([mean(&pair[0])?, mean(&pair[1])?])
 }
 
@@ -162,7 +172,9 @@ impl Shift {
     fn of(pairs: &[Pair], measure: Measure) -> Option<Self> {
         let both: Vec<_> = pairs.iter().filter_map(|pair| means(pair, measure)).collect();
         let mean = |side: usize| stats::mean(&both.iter().map(|pair| pair[side]).collect::<Vec<_>>());
-        let p = stats::two_sided_sign_test(&both.iter().map(|[before, after]| after - before).collect::<Vec<_>>());
+        let p = stats::two_sided_sign_test(
+            &both.iter().map(|[before, after]| after - before).collect::<Vec<_>>(),
+        );
         Some(Self { before: mean(0)?, after: mean(1)?, p, exceeds_noise: p < SIGNIFICANCE })
     }
 }
@@ -170,12 +182,16 @@ impl Shift {
 impl Ratio {
     fn of(pairs: &[Pair], measure: Measure) -> Option<Self> {
         let both = pairs.iter().filter_map(|pair| means(pair, measure));
-        let logs: Vec<_> = both.map(|[before, after]| (after / before).ln()).filter(|log| log.is_finite()).collect();
+        let logs: Vec<_> =
+            both.map(|[before, after]| (after / before).ln()).filter(|log| log.is_finite()).collect();
         let groups: Vec<_> = logs.iter().map(|&log| vec![log]).collect();
         let estimate = stats::bootstrap(&groups, stats::mean)?.map(f64::exp);
         let excludes_one = estimate.low.zip(estimate.high).is_some_and(|(low, high)| low > 1.0 || high < 1.0);
         // A bootstrap of a handful of cases is too sure of itself, and the sign test is not.
-        Some(Self { estimate, exceeds_noise: excludes_one && stats::two_sided_sign_test(&logs) < SIGNIFICANCE })
+        Some(Self {
+            estimate,
+            exceeds_noise: excludes_one && stats::two_sided_sign_test(&logs) < SIGNIFICANCE,
+        })
     }
 }
 

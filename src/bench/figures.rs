@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::stats::{self, Estimate};
 use super::trial::{Outcome, Trial, Variant, group};
-use crate::router::{Prefix, Record};
+use crate::router::{HandoverReason, Prefix, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,6 +32,8 @@ pub enum Metric {
     EvaluatedTokens,
     MenuTokensP95,
     CacheHitRate,
+    /// The share of cases that a fallback took because the first model was unsure.
+    HandedOver,
     Joules,
     AboveIdleJoules,
     JoulesPerRightCall,
@@ -89,7 +91,10 @@ fn cost(trials: &[&Trial]) -> Vec<(Metric, Option<Estimate>)> {
         stats::quantile(&cases.concat(), share).map(|value| Estimate::point(value, cases.len()))
     };
     let median = |value| stats::bootstrap(&sample(value), |ms| stats::quantile(ms, 0.5));
+    let reason = |trial: &Trial| Some(trial.record.as_ref()?.handover.as_ref()?.reason);
+    let handed_over = rate(trials, |trial| Some(reason(trial) == Some(HandoverReason::Unsure)));
     vec![
+        (Metric::HandedOver, handed_over.filter(|_| trials.iter().any(|trial| reason(trial).is_some()))),
         (Metric::LatencyP50Ms, median(|r| r.latency_ms.total)),
         (Metric::LatencyP95Ms, stats::bounded_quantile(&sample(|r| r.latency_ms.total), 0.95)),
         (Metric::RetrievalP50Ms, quantile(0.5, |r| r.latency_ms.retrieval)),

@@ -26,7 +26,10 @@ impl Gates {
     /// The error names every gate that any run fails.
     pub fn check(&self, runs: &[Summary]) -> Result<()> {
         let named = |run: &Summary| {
-            self.failures(run).into_iter().map(|failure| format!("{}: {failure}", run.label)).collect::<Vec<_>>()
+            self.failures(run)
+                .into_iter()
+                .map(|failure| format!("{}: {failure}", run.label))
+                .collect::<Vec<_>>()
         };
         let failures: Vec<_> = runs.iter().flat_map(named).collect();
         ensure!(failures.is_empty(), "{}", failures.join("; "));
@@ -54,7 +57,9 @@ impl Gates {
         let place = place.unwrap_or_default();
         let failures = gates.into_iter().filter_map(|(flag, bound, (what, rate), (side, sign))| {
             let bound = bound?;
-            let Some(rate) = rate else { return Some(format!("{what}{place} is unknown, and {flag} needs it")) };
+            let Some(rate) = rate else {
+                return Some(format!("{what}{place} is unknown, and {flag} needs it"));
+            };
             let (percent, bound_percent) = (100.0 * rate, 100.0 * bound);
             (sign * (rate - bound) > ROUNDING)
                 .then(|| format!("{what}{place} is {percent:.1}%, {side} {flag} {bound_percent:.1}%"))

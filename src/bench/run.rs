@@ -16,6 +16,7 @@ use super::progress::{Progress, check_interrupt, interrupt};
 use super::store::{Settings, Store, WarmUp};
 use super::suite::Suite;
 use super::trial::{Arm, Slot, Sweep, Variant, group};
+use crate::callers::FallbackSettings;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
 use crate::llm::{EngineSettings, Lane, Prefixes};
@@ -80,6 +81,8 @@ fn typical_case(stage: &Stage, suite: &Suite) -> usize {
 pub struct Rig {
     /// None of them is loaded yet. Without any, retrieval is measured alone.
     pub llms: Vec<(Llm, EngineSettings)>,
+    /// The fallback of each model that has one, by the model's name.
+    pub fallbacks: BTreeMap<String, FallbackSettings>,
     pub indexer: Indexer,
     pub options: Options,
     pub root: Root,

@@ -16,7 +16,7 @@ use super::suite::Suite;
 use crate::base::cancel::Cancel;
 use crate::base::digest::Digest;
 use crate::base::settings::Usage;
-use crate::callers::Local;
+use crate::callers::{FallbackSettings, Local};
 use crate::llm::EngineSettings;
 use crate::machine::measure::{Conditions, Meter, Setup};
 use crate::models::Llm;
@@ -123,7 +123,10 @@ impl Session {
             threads: engine.threads,
             ..Setup::default()
         })?;
-        let router = Local::router(llm, engine, Meter::start(&self.rig.root))?;
+        let mut router = Local::router(llm, engine, Meter::start(&self.rig.root))?;
+        if let Some(fallback) = self.rig.fallbacks.get(&llm.name) {
+            router = fallback.behind(router)?;
+        }
         let ran = Runner::new(&llm.name, router, &self.suite, &self.rig, &mut self.store).run(&self.stages);
         if let Some(sitting) = self.store.results.header.sittings.last_mut() {
             sitting.after = Some(Conditions::capture(&self.rig.root, setup));
@@ -149,7 +152,7 @@ fn policy_digest(rig: &Rig, toolbox: &Toolbox) -> Digest {
     Digest::of(values.chain([rules.into_bytes()]).chain(phrases))
 }
 
-fn platform(Rig { llms, root, limits, .. }: &Rig) -> Result<BTreeMap<String, Value>> {
+fn platform(Rig { llms, fallbacks, root, limits, .. }: &Rig) -> Result<BTreeMap<String, Value>> {
     let now = Conditions::capture(root, Setup::default());
     let engine = llms.first().map(|(_, engine)| engine);
     let facts: BTreeMap<String, Value> = serde_json::from_value(json!({
@@ -163,5 +166,6 @@ fn platform(Rig { llms, root, limits, .. }: &Rig) -> Result<BTreeMap<String, Val
         "shortlist": now.shortlist_version,
         "llama_cpp_crate": now.llama_cpp_crate_version,
     }))?;
-    Ok(facts.into_iter().chain(limits.clone()).collect())
+    let fallback = fallbacks.values().next().map(FallbackSettings::identity).transpose()?;
+    Ok(facts.into_iter().chain(limits.clone()).chain(fallback.map(|one| ("fallback".into(), one))).collect())
 }

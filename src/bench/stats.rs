@@ -58,7 +58,9 @@ pub fn quantile(values: &[f64], share: f64) -> Option<f64> {
 pub fn bounded_quantile(groups: &[Vec<f64>], share: f64) -> Option<Estimate> {
     let (values, n) = (groups.concat(), groups.len());
     let half = Z_95 * (share * (1.0 - share) / n as f64).sqrt();
-    let end = |share: f64| Some(share).filter(|share| (0.0..=1.0).contains(share)).and_then(|share| quantile(&values, share));
+    let end = |share: f64| {
+        Some(share).filter(|share| (0.0..=1.0).contains(share)).and_then(|share| quantile(&values, share))
+    };
     Some(Estimate { value: quantile(&values, share)?, low: end(share - half), high: end(share + half), n })
 }
 
@@ -121,7 +123,8 @@ mod tests {
     #[test]
     fn the_interval_of_a_95th_percentile_covers_it_and_needs_73_cases_for_its_upper_end() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut estimate = |cases| bounded_quantile(&Vec::from_iter((0..cases).map(|_| vec![random.f64()])), 0.95).unwrap();
+        let mut estimate =
+            |cases| bounded_quantile(&Vec::from_iter((0..cases).map(|_| vec![random.f64()])), 0.95).unwrap();
         assert_eq!([72, 73].map(|cases| estimate(cases).high.is_some()), [false, true]);
         let intervals = (0..200).map(|_| estimate(130)).map(|one| one.low.unwrap()..one.high.unwrap());
         let covered = intervals.filter(|interval| interval.contains(&0.95)).count();

@@ -16,8 +16,8 @@ use crate::base::text::read_text;
 use crate::chat::Conversation;
 use crate::llm::ToolDefinition;
 use crate::router::{
-    Caller, Control, Menu, Offer, Prefix, Profile, Proposal, ProposedCall, RouteError, Task, TokenCounter,
-    TunedFor, ValueProbabilities,
+    Caller, Control, Hashes, Menu, Offer, Prefix, Profile, Proposal, ProposedCall, RouteError, Task,
+    TokenCounter, TunedFor, ValueProbabilities,
 };
 
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
@@ -59,6 +59,7 @@ impl Scripted {
             is_remote: false,
             has_confidence: true,
             tuned_for: TunedFor::Nothing,
+            hashes: Hashes::default(),
         };
         Ok(Self {
             rules: rules.with_context(|| format!("in the script {}", path.display()))?,
@@ -122,7 +123,9 @@ impl Caller for Scripted {
             let name = menu.entries[0].definition.name.clone();
             calls.push(ProposedCall { name, arguments: json!({}), ..ProposedCall::default() });
         }
-        Ok(Proposal { calls, ..self.read(task.conversation, &menu) })
+        let declining = self.rules_for(request).find(|rule| rule.call.is_none());
+        let no_call_confidence = declining.and_then(|rule| rule.confidence);
+        Ok(Proposal { calls, no_call_confidence, ..self.read(task.conversation, &menu) })
     }
 
     fn write(&mut self, task: &Task, control: &mut Control) -> Result<Proposal, RouteError> {

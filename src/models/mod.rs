@@ -31,6 +31,10 @@ pub use manifest::{Manifest, manifests};
 
 /// The embedder used when none is named.
 pub const DEFAULT_EMBEDDER: &str = "all-MiniLM-L6-v2";
+/// The default language model.
+pub const SMALL_LLM: &str = "granite-4.0-350m";
+/// Its default fallback, with CUDA on a board of 8 GB or more.
+pub const LARGE_LLM: &str = "Qwen3-4B";
 /// The menu budget, in tokens, of a GGUF file that has no manifest.
 const PLAIN_FILE_BUDGET: usize = 400;
 
@@ -101,13 +105,24 @@ pub struct EmbedderFiles {
     pub adapter: Option<Adapter>,
 }
 
-/// The name of the default language model. `accelerated` means CUDA on a board of 8 GB or more.
+/// The name of the default language model, as far as that is known without the network. `accelerated` means
+/// CUDA on a board of 8 GB or more, where the large model stands in if it is the only one there.
 pub fn default_llm(accelerated: bool) -> &'static str {
-    if accelerated { "Qwen3-4B" } else { "granite-4.0-350m" }
+    default_among(accelerated, |name| manifests().iter().any(|one| one.name == name && one.is_pulled()))
+}
+
+fn default_among(accelerated: bool, is_pulled: impl Fn(&str) -> bool) -> &'static str {
+    if accelerated && !is_pulled(SMALL_LLM) && is_pulled(LARGE_LLM) { LARGE_LLM } else { SMALL_LLM }
 }
 
 /// The language model for a name, a manifest file, a GGUF file or the default; pulled first if missing.
 pub fn llm(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
+    if spec.is_none()
+        && default_llm(accelerated) == LARGE_LLM
+        && let Err(error) = llm(Some(SMALL_LLM), false)
+    {
+        tracing::warn!("{LARGE_LLM} answers alone, as it does with `--model {LARGE_LLM}`: {error:#}");
+    }
     let (llm, manifest) = locate_llm(spec, accelerated)?;
     if let Some(manifest) = manifest {
         manifest.pull()?;
@@ -118,15 +133,15 @@ pub fn llm(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
 /// Like [`llm`], for counting tokens: the file may hold the vocabulary alone, so that no weights are fetched.
 ///
 /// A model that is published as GGUF has its vocabulary in the same file as its weights. If it is named, it is
-/// pulled. If it is only the default, the small default's vocabulary stands in until it is pulled.
+/// pulled. An accelerated board counts for the large model, with the small one's vocabulary until that is pulled.
 pub fn vocabulary(spec: Option<&str>, accelerated: bool) -> Result<Llm> {
-    let (own, manifest) = locate_llm(spec, accelerated)?;
+    let (own, manifest) = locate_llm(spec.or(accelerated.then_some(LARGE_LLM)), false)?;
     let Some(manifest) = manifest.filter(|manifest| !manifest.is_pulled()) else { return Ok(own) };
     let Some(recipe) = manifest.recipe() else {
         if spec.is_some() {
             return llm(spec, accelerated);
         }
-        let small = vocabulary(Some(default_llm(false)), false)?;
+        let small = vocabulary(Some(SMALL_LLM), false)?;
         tracing::info!("{} is not pulled, so tokens are counted as {} counts them", own.name, small.name);
         return Ok(Llm { budget: own.budget, ..small });
     };
@@ -291,11 +306,20 @@ mod tests {
     }
 
     #[test]
+    fn the_large_model_routes_only_on_an_accelerated_board_that_has_no_other() {
+        let default = |accelerated, held: &[&str]| default_among(accelerated, |name| held.contains(&name));
+        assert_eq!(default(true, &[LARGE_LLM]), LARGE_LLM);
+        let others =
+            [default(true, &[]), default(true, &[SMALL_LLM, LARGE_LLM]), default(false, &[LARGE_LLM])];
+        assert_eq!(others, [SMALL_LLM; 3]);
+    }
+
+    #[test]
     fn counting_tokens_never_pulls_the_large_default() {
-        let was_pulled = pulled_llm(None, true).unwrap().is_some();
+        let was_pulled = pulled_llm(Some(LARGE_LLM), true).unwrap().is_some();
         let counted = vocabulary(None, true).unwrap();
-        assert_eq!((&*counted.name, counted.budget), (default_llm(was_pulled), 1200));
-        assert_eq!(pulled_llm(None, true).unwrap().is_some(), was_pulled);
+        assert_eq!((&*counted.name, counted.budget), (if was_pulled { LARGE_LLM } else { SMALL_LLM }, 1200));
+        assert_eq!(pulled_llm(Some(LARGE_LLM), true).unwrap().is_some(), was_pulled);
     }
 
     #[test]

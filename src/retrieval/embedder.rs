@@ -34,6 +34,7 @@ const HASHED_DIMENSIONS: usize = 1024;
 pub struct Embedder {
     name: String,
     identity: Digest,
+    adapter_sha256: Option<String>,
     query_prefix: String,
     document_prefix: String,
     dimensions: usize,
@@ -78,6 +79,7 @@ impl Embedder {
         Self {
             name: "hashed".into(),
             identity: Digest::of(["hashed"]),
+            adapter_sha256: None,
             query_prefix: String::new(),
             document_prefix: String::new(),
             dimensions: HASHED_DIMENSIONS,
@@ -111,6 +113,7 @@ impl Embedder {
             baseline: 0.0,
             name: files.name.clone(),
             identity: Digest::of(identity),
+            adapter_sha256: files.adapter.as_ref().map(|adapter| adapter.sha256.clone()),
             query_prefix: files.query_prefix.clone(),
             document_prefix: files.document_prefix.clone(),
             dimensions,
@@ -118,6 +121,10 @@ impl Embedder {
         };
         embedder.baseline = embedder.measure_baseline()?;
         Ok(embedder)
+    }
+
+    pub fn adapter_sha256(&self) -> Option<&str> {
+        self.adapter_sha256.as_deref()
     }
 
     fn measure_baseline(&self) -> Result<f32> {
@@ -145,7 +152,7 @@ impl Embedder {
     }
 
     /// Differs between models whose vectors differ.
-    pub(super) fn identity(&self) -> Digest {
+    pub fn identity(&self) -> Digest {
         self.identity
     }
 

@@ -58,6 +58,10 @@ impl Index {
         Ok(index)
     }
 
+    pub fn embedder(&self) -> &Embedder {
+        &self.embedder
+    }
+
     pub fn catalog(&self) -> &Arc<Catalog> {
         &self.catalog
     }

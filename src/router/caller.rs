@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::error::RouteError;
+use super::hashes::Hashes;
 use super::menu::{Menu, Offer};
 use super::record::{Finish, Prefix, Record};
 use super::request::{Control, Options};
@@ -49,6 +50,8 @@ pub struct Profile {
     /// Its calls come with a calibrated confidence.
     pub has_confidence: bool,
     pub tuned_for: TunedFor,
+    /// Those of its own files.
+    pub hashes: Hashes,
 }
 
 /// The requests that a caller answers with a routing adapter. An adapter sees one tool at a time, so `auto`
@@ -126,6 +129,8 @@ pub struct Proposal {
     pub calls: Vec<ProposedCall>,
     /// The request has a further step, which no tool suited.
     pub is_incomplete: bool,
+    /// The chance that no call is right, if there is none and the caller can tell.
+    pub no_call_confidence: Option<f32>,
     /// The calls were read back, and the user has said yes.
     pub is_confirmed: bool,
     /// `None` if the caller wrote nothing, as when it finds that no tool suits.

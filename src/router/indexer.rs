@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 
 use super::error::RouteError;
+use super::hashes::Hashes;
 use super::toolbox::{Origin, Toolbox};
 use crate::base::cancel::Cancel;
 use crate::base::sync::lock;
@@ -32,6 +33,11 @@ impl Indexer {
 
     pub fn embedder(&self) -> &Arc<Embedder> {
         &self.embedder
+    }
+
+    /// A caller's hashes, with those that a request for `tools` would record now.
+    pub fn hashes(&self, tools: &Catalog, caller: &Hashes) -> Hashes {
+        caller.with_tools(tools, self.policy.overlay.current().digest(), &self.embedder)
     }
 
     /// The tools that a request with this toolset may call, for a path that needs no index.

@@ -5,8 +5,10 @@
 
 mod admit;
 mod caller;
+mod cascade;
 mod claims;
 mod error;
+mod hashes;
 mod indexer;
 mod menu;
 mod offer;
@@ -31,7 +33,9 @@ mod toolbox;
 
 pub use self::admit::quantities;
 pub use self::caller::{Caller, Profile, Proposal, ProposedCall, TunedFor, ValueProbabilities};
+pub use self::cascade::{Cascade, Fallback};
 pub use self::error::RouteError;
+pub use self::hashes::Hashes;
 pub use self::indexer::Indexer;
 pub use self::menu::{Menu, Offer};
 pub use self::pending::{PATIENCE, Pending};
@@ -40,7 +44,7 @@ pub use self::pipeline::{Router, Warm};
 pub use self::planner::{Planner, TokenCounter};
 pub use self::rank::{Ranked, Ranking, rank};
 pub use self::read_back::question as read_back;
-pub use self::record::{Finish, Outcome, Prefix, Record, Remote, StepCall};
+pub use self::record::{Finish, HandoverReason, Outcome, Prefix, Record, Remote, StepCall};
 pub use self::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
 pub use self::results::is_failure;
 pub use self::search::{Found, search};

@@ -53,6 +53,11 @@ impl Router {
         Self { caller: Box::new(caller), planner, meter }
     }
 
+    /// The same router, with a caller that is made from its present one.
+    pub fn wrapped<C: Caller + 'static>(self, wrap: impl FnOnce(Box<dyn Caller>) -> C) -> Self {
+        Self { caller: Box::new(wrap(self.caller)), ..self }
+    }
+
     /// Answers with calls that name offered tools and satisfy their schemas, or with text.
     pub fn answer(
         &mut self,
@@ -60,7 +65,9 @@ impl Router {
         request: &Request,
         mut control: Control,
     ) -> Result<Answer, RouteError> {
-        if let Some(answer) = phrase_answer(toolbox.catalog(), request, self.profile())? {
+        let hashes = toolbox.hashes(&self.profile().hashes);
+        if let Some(mut answer) = phrase_answer(toolbox.catalog(), request, self.profile())? {
+            answer.record.hashes = hashes;
             return Ok(answer);
         }
         self.profile().check(&request.options)?;
@@ -72,6 +79,7 @@ impl Router {
         answer.record.latency_ms.total = millis(started.elapsed());
         answer.record.cpu_ms = millis(cpu_time().saturating_sub(cpu));
         answer.record.energy = reading.provisional();
+        answer.record.hashes = hashes;
         Ok(Answer { reading: Some(reading), ..answer })
     }
 

@@ -52,6 +52,11 @@ impl Planner {
         Self { counter, default_budget, counts: Mutex::new(CLruCache::new(COUNTED_TOOLS)) }
     }
 
+    /// A planner with the same vocabulary.
+    pub fn with_budget(&self, default_budget: usize) -> Self {
+        Self::new(self.counter.clone(), default_budget)
+    }
+
     pub fn default_budget(&self) -> usize {
         self.default_budget
     }

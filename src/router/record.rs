@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::hashes::Hashes;
 use crate::chat::Call;
 use crate::machine::measure::Energy;
 
@@ -12,8 +13,13 @@ pub struct Record {
     pub id: String,
     /// The strategy that ran: never `auto`.
     pub strategy: String,
+    /// The model that answered.
     pub model: String,
+    /// Present if that is the larger model of a cascade.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handover: Option<Handover>,
     pub device: String,
+    pub hashes: Hashes,
     pub finish: Finish,
     /// The chance that the right tool was called. Absent where that is not calibrated.
     pub confidence: Option<f32>,
@@ -83,6 +89,23 @@ pub enum Reason {
     Incomplete,
 }
 
+/// Why the first model of a cascade left a request to the larger one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Handover {
+    pub from: String,
+    pub reason: HandoverReason,
+    /// How sure it was of its own calls, or of making none.
+    pub confidence: Option<f32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HandoverReason {
+    Unsure,
+    /// The first model settled the calls, and only the words are the larger one's.
+    Text,
+}
+
 /// The server that ran the model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Remote {
@@ -130,6 +153,7 @@ pub struct Latency {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Step {
+    pub model: String,
     pub strategy: String,
     pub menu: Vec<String>,
     pub prompt_tokens: usize,

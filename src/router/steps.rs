@@ -1,11 +1,12 @@
 //! Adds up the records of a request's several replies.
 
-use super::record::{Prefix, Record, Step};
+use super::record::{HandoverReason, Prefix, Record, Step};
 
 impl Record {
     /// Adds one step of a request whose calls are run. The first gives the id and the strategy.
     pub fn add_step(&mut self, cost: Self) {
         let step = Step {
+            model: cost.model.clone(),
             strategy: cost.strategy.clone(),
             menu: cost.menu.clone(),
             prompt_tokens: cost.prompt_tokens,
@@ -30,6 +31,12 @@ impl Record {
         if self.call_format.is_empty() {
             (self.model, self.call_format) = (cost.model.clone(), cost.call_format.clone());
             self.upstream.clone_from(&cost.upstream);
+        }
+        if let Some(handover) = &cost.handover {
+            (self.model, self.upstream) = (cost.model.clone(), cost.upstream.clone());
+            if self.handover.as_ref().is_none_or(|earlier| earlier.reason == HandoverReason::Text) {
+                self.handover = Some(handover.clone());
+            }
         }
         self.finish = cost.finish;
         self.withheld.extend_from_slice(&cost.withheld);

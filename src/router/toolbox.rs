@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
+use super::hashes::Hashes;
 use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::Message;
@@ -107,9 +108,9 @@ impl Toolbox {
         &self.origin.overlay
     }
 
-    /// `None` without an overlay file.
-    pub fn overlay_digest(&self) -> Option<Digest> {
-        self.origin.overlay.digest()
+    /// A caller's hashes, with those of these tools.
+    pub(super) fn hashes(&self, caller: &Hashes) -> Hashes {
+        caller.with_tools(self.source(), self.overlay().digest(), self.index.embedder())
     }
 
     /// The tools came from the owner's files, not from a request, so what derives from them may reach disk.

@@ -86,7 +86,10 @@ fn an_unwanted_call_is_harmful_only_if_its_tool_acts_and_gates_and_comparisons_s
     succeed(&home, "bench report run run2 --out both --max-p95-ms 0.001");
     let summary: Value = serde_json::from_str(&read(&home, "both/summary.json")).unwrap();
     let (changes, capacity) = (&summary["changes"][0], &summary["runs"][1]["capacity"][0]);
-    assert_eq!((&changes["broke"], &changes["mended"][0]["request"]), (&json!([]), &json!("Lock the front door.")));
+    assert_eq!(
+        (&changes["broke"], &changes["mended"][0]["request"]),
+        (&json!([]), &json!("Lock the front door."))
+    );
     assert_eq!((&capacity["size"], &capacity["binding"][0]["limit"]), (&Value::Null, &json!("max_p95_ms")));
     assert!(read(&home, "both/report.md").contains("| mended | Lock the front door. |"));
 }

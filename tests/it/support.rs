@@ -71,6 +71,8 @@ impl Home {
         command.current_dir(folder).env("XDG_CONFIG_HOME", folder).env("XDG_STATE_HOME", folder);
         // The cache folder is the user's, for its models. Prefixes from there would make a cold start warm.
         command.env("SHORTLIST_PREFIX_DISK", "0").args(flags.split_whitespace());
+        // On a GPU the default would fetch a larger model, which would then write the replies.
+        command.envs(cfg!(feature = "cuda").then_some(("SHORTLIST_FALLBACK", "none")));
         if folder.join("script.json").exists() {
             command.args(["--script", "script.json"]).env("XDG_CACHE_HOME", folder.join("cache"));
             command.env("HF_HOME", folder.join("cache")).env("HF_HUB_OFFLINE", "1");

@@ -1,6 +1,8 @@
 """The shell scripts that run on a board, on the simulated boards of tests/boards."""
 
+import gzip
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -52,6 +54,65 @@ def test_a_board_without_nvcc_is_not_built_for_the_cpu_unless_asked(tmp_path):
     refused = build_settings(board("orin-nano", tmp_path))
     assert refused.returncode == 1 and "nvidia-jetpack" in refused.stderr
     assert build_settings(tmp_path, SHORTLIST_DEVICE="cpu").stdout == "||2\n"
+
+
+@pytest.fixture
+def cross_machine(tmp_path):
+    """The container of the CUDA targets, with Rust off the PATH, and stand-ins for all that is Arm's or NVIDIA's.
+
+    The build leaves an empty x86 program, and the emulator runs the real binary in its place.
+    """
+    search = f"{os.environ['PATH']}:{Path.home() / '.cargo/bin'}"
+    cargo_home = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
+    real = {name: shutil.which(name, path=search) for name in ["cargo", "rustc"]}
+    build = f"""[ "$1" = build ] || CARGO_HOME={cargo_home} exec {real["cargo"]} "$@"
+        echo "$* $CMAKE_CUDA_ARCHITECTURES $(readlink "$CUDA_LIBRARY_PATH/lib64")" >{tmp_path}/built
+        mkdir -p "$7/$5/release" && echo 'int main() {{}}' | cc -x c -o "$7/$5/release/shortlist" -"""
+    stand_ins = {
+        "cargo/bin/cargo": build,
+        "cargo/bin/rustc": f'[ "$2" = target-libdir ] && echo / || exec {real["rustc"]} "$@"',
+        "cuda/bin/nvcc": 'echo "Cuda compilation tools, release $RELEASE, V$RELEASE.0"',
+        "cuda/bin/cuobjdump": "echo sm_87 sm_110",
+        "bin/qemu-aarch64": f'shift 5; exec {BINARY} "$@"',
+        "bin/aarch64-linux-gnu-g++": "",
+        "bin/aarch64-linux-gnu-strip": 'exec strip "$@"',
+        "bin/aarch64-linux-gnu-readelf": """readelf "$@" | sed 's/Machine:.*/Machine: AArch64/'""",
+        "bin/aarch64-linux-gnu-objdump": 'echo "<${1#*=}>: sdot fmla v0.8h"',
+    }
+    for name, script in stand_ins.items():
+        program(tmp_path / name, script)
+    (tmp_path / "cargo/registry").symlink_to(cargo_home / "registry")
+    for platform in ["aarch64-linux", "sbsa-linux"]:
+        for library in ["cudart_static", "cublas_static", "cublasLt_static", "culibos"]:
+            program(tmp_path / f"cuda/targets/{platform}/lib/lib{library}.a", "")
+    folders = {"CARGO_HOME": "cargo", "CUDA_HOME": "cuda", "SHORTLIST_CROSS_DIR": "work", "SHORTLIST_DIST": "dist"}
+    environment = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
+    environment |= {"PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "SHORTLIST_XZ_LEVEL": "0"}
+
+    def cross_build(target, release):
+        options = {"env": environment | {"RELEASE": release}, "capture_output": True, "text": True}
+        return subprocess.run([ROOT / "cross/build", target], check=False, **options)
+
+    return cross_build
+
+
+def test_a_cuda_target_is_compiled_inspected_and_packaged_without_cargo_on_the_path(cross_machine, tmp_path):
+    done = cross_machine("jetpack7-cuda", "13.2")
+    assert done.returncode == 0, done.stderr
+    libraries = tmp_path / "cuda/targets/sbsa-linux/lib"
+    assert (tmp_path / "built").read_text().endswith(f"static-runtime,cuda 87-real;110-real {libraries}\n")
+    package = done.stdout.split()[0]
+    assert subprocess.check_output(["dpkg-deb", "--field", package, "Architecture"], text=True) == "arm64\n"
+    subprocess.run(["dpkg-deb", "--extract", package, tmp_path / "files"], check=True)
+    licences = tmp_path / "files/usr/share/doc/shortlist/third-party.txt.gz"
+    assert b"== llama-cpp-sys-2 " in gzip.decompress(licences.read_bytes())
+
+
+def test_a_toolkit_that_cannot_serve_the_target_is_refused_before_the_build(cross_machine, tmp_path):
+    assert "needs CUDA 13.2 or newer" in cross_machine("jetpack7-cuda", "13.0").stderr
+    (tmp_path / "cuda/targets/aarch64-linux/lib/libculibos.a").unlink()
+    assert "libculibos.a; install its package" in cross_machine("jetpack6-cuda", "12.6").stderr
+    assert not (tmp_path / "built").exists()
 
 
 def test_the_service_opens_the_sensors_of_jetpack_5_for_reading_only(tmp_path):

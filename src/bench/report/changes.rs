@@ -24,8 +24,10 @@ pub fn overview(all: &[Changes]) -> Option<Table> {
     let header = ["run", "tools", "strategy", "cases", "broke", "mended", "right", "harmful"].into_iter();
     let header = header.chain(costs.iter().map(|(name, _)| *name)).map(String::from).collect();
     let row = |changes: &Changes| {
-        let counts = [changes.cases, changes.broke.len(), changes.mended.len()].map(|count| count.to_string());
-        let shifts = [Some(&changes.right), changes.harmful.as_ref()].map(|one| one.map_or("-".into(), shift));
+        let counts =
+            [changes.cases, changes.broke.len(), changes.mended.len()].map(|count| count.to_string());
+        let shifts =
+            [Some(&changes.right), changes.harmful.as_ref()].map(|one| one.map_or("-".into(), shift));
         let ratios = costs.iter().map(|(_, cost)| changes.ratios.get(cost).map_or("-".into(), ratio));
         place(changes).into_iter().chain(counts).chain(shifts).chain(ratios).collect()
     };
@@ -48,7 +50,8 @@ pub fn cases(all: &[Changes]) -> Option<Table> {
             rows.extend([&changes.broke, &changes.became_harmful, &changes.mended][kind].iter().map(row));
         }
     }
-    let header = ["run", "tools", "strategy", "change", "request", "before", "after"].map(String::from).to_vec();
+    let header =
+        ["run", "tools", "strategy", "change", "request", "before", "after"].map(String::from).to_vec();
     let (left_out, text_columns) = (rows.len().saturating_sub(MOST_CASES), header.len());
     rows.truncate(MOST_CASES);
     if left_out > 0 {
@@ -83,6 +86,10 @@ fn reply(calls: &[Call], outcome: Outcome) -> String {
         Outcome::DoesNotFit => "does not fit".into(),
         Outcome::Failed => "failed".into(),
         _ if calls.is_empty() => "no call".into(),
-        _ => calls.iter().map(|call| format!("{} {}", call.name, call.arguments)).collect::<Vec<_>>().join(", "),
+        _ => calls
+            .iter()
+            .map(|call| format!("{} {}", call.name, call.arguments))
+            .collect::<Vec<_>>()
+            .join(", "),
     }
 }

@@ -36,9 +36,13 @@ struct SummaryFile<'a> {
 pub fn write(runs: &[Summary], folder: &Path) -> Result<()> {
     let save = |name: &str, bytes: &[u8]| write_atomically(&folder.join(name), bytes);
     let suites: BTreeSet<_> = runs.iter().map(|run| &*run.header.suite).collect();
-    let (title, changes) = (format!("shortlist bench: {}", Vec::from_iter(suites).join(", ")), Changes::of_runs(runs));
+    let (title, changes) =
+        (format!("shortlist bench: {}", Vec::from_iter(suites).join(", ")), Changes::of_runs(runs));
     let parts = parts(runs, &changes);
-    save("summary.json", &serde_json::to_vec_pretty(&SummaryFile { version: VERSION, runs, changes: &changes })?)?;
+    save(
+        "summary.json",
+        &serde_json::to_vec_pretty(&SummaryFile { version: VERSION, runs, changes: &changes })?,
+    )?;
     save("report.md", document::markdown(&title, &parts).as_bytes())?;
     save("report.html", document::html(&title, &parts).as_bytes())?;
     for part in parts.into_iter().chain(charts::halves(runs).map(Part::Chart)) {

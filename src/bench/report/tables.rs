@@ -59,7 +59,7 @@ fn figure(cell: &Cell, metric: Metric) -> String {
     let Some(estimate) = cell.metrics.get(&metric) else { return ABSENT.into() };
     match metric {
         RightTool | RightCall | HarmfulCalls | ChanceCorrected | UnwantedCalls => percent(estimate),
-        CacheHitRate | EnergyInDoubt => format!("{:.0}%", 100.0 * estimate.value),
+        CacheHitRate | HandedOver | EnergyInDoubt => format!("{:.0}%", 100.0 * estimate.value),
         Joules | AboveIdleJoules | JoulesPerRightCall => format!("{:.2}", estimate.value),
         _ => format!("{:.0}", estimate.value),
     }
@@ -117,7 +117,8 @@ const TOKENS: [(&str, Metric); 3] = [
 ];
 
 pub fn overview(runs: &[Summary]) -> Option<Table> {
-    by_size(runs, &[&ACCURACY[..3], &LATENCY, &TOKENS, &[("joules", Metric::Joules)]].concat())
+    let rest = [("joules", Metric::Joules), ("handed over", Metric::HandedOver)];
+    by_size(runs, &[&ACCURACY[..3], &LATENCY, &TOKENS, &rest].concat())
 }
 
 pub fn accuracy(runs: &[Summary]) -> Option<Table> {
@@ -313,6 +314,7 @@ pub fn conditions(runs: &[Summary]) -> Option<Table> {
         let rows = [
             ("machine", Some(machine(run))),
             ("model", run.model.map(|model| format!("{model}, SHA-256 {}", settings.models[model]))),
+            ("fallback", settings.platform.get("fallback").map(ToString::to_string)),
             ("embedder", Some(settings.embedder.clone())),
             ("suite", Some(format!("{suite}: {suite_tools} tools, {suite_cases} cases"))),
             ("seed", Some(settings.design.seed.to_string())),

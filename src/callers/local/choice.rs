@@ -66,6 +66,8 @@ pub struct Choice {
     /// It beats "no call", and is confident enough.
     pub is_called: bool,
     pub confidence: f32,
+    /// The share of "no call" in the same softmax.
+    pub no_call_confidence: f32,
 }
 
 impl Candidates {
@@ -169,9 +171,15 @@ impl Candidates {
         // inflate the confidence.
         let rivals = unappraised_gaps.iter().map(|&gap| self.logit(weights, log_odds, gap));
         let logits = appraised.iter().map(|one| one.logit).chain(rivals).chain([0.0]);
-        let confidence = logits.map(|other| (other - logit).exp()).sum::<f32>().recip();
+        let share = |own: f32| logits.clone().map(|other| (other - own).exp()).sum::<f32>().recip();
+        let (confidence, no_call_confidence) = (share(logit), share(0.0));
         let least = if self.step == Step::First { MIN_CONFIDENCE } else { MIN_LATER_CONFIDENCE };
-        Ok(Some(Choice { tool, is_called: logit > 0.0 && confidence >= least, confidence }))
+        Ok(Some(Choice {
+            tool,
+            is_called: logit > 0.0 && confidence >= least,
+            confidence,
+            no_call_confidence,
+        }))
     }
 }
 
@@ -207,6 +215,7 @@ mod tests {
         assert_eq!((choice.tool, tried), (1, vec![0, 1, 3]));
         let share = 5.5f32.exp() / (1.0 + 4f32.exp() + 5.5f32.exp() + (-5.7f32).exp());
         assert!((choice.confidence - share).abs() < 1e-4, "{choice:?}");
+        assert!((choice.no_call_confidence - share / 5.5f32.exp()).abs() < 1e-6, "{choice:?}");
     }
 
     #[test]

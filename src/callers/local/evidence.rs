@@ -40,6 +40,7 @@ fn write_evidence() -> anyhow::Result<()> {
         kv_type: KvType::F16,
         prefix_cache_bytes: 2 << 30,
         full_prefix_cache_bytes: 0,
+        device_cache_bytes: 0,
         prefix_disk_bytes: 0,
         prefix_folder: PathBuf::new(),
     };

@@ -24,7 +24,8 @@ use crate::llm::{Engine, EngineSettings, Gate, Lane, Prefixes};
 use crate::machine::measure::Meter;
 use crate::models::{Calibration, Llm};
 use crate::router::{
-    Caller, Control, Offer, Planner, Profile, Proposal, RouteError, Router, Task, ToolChoice, TunedFor,
+    Caller, Control, Hashes, Offer, Planner, Profile, Proposal, RouteError, Router, Task, ToolChoice,
+    TunedFor,
 };
 
 pub struct Local {
@@ -40,11 +41,15 @@ impl Local {
     pub fn router(llm: &Llm, settings: &EngineSettings, meter: Meter) -> Result<Router> {
         let _busy = meter.begin();
         let local = Self::load(llm, settings)?;
-        let planner = Planner::new(local.engine.prompter().clone(), llm.budget);
+        let planner = local.planner(llm);
         Ok(Router::new(local, Arc::new(planner), meter))
     }
 
-    fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
+    pub(super) fn planner(&self, llm: &Llm) -> Planner {
+        Planner::new(self.engine.prompter().clone(), llm.budget)
+    }
+
+    pub(super) fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
         let judge = Judge::of(llm)?;
         let (model, device) = (llm.name.clone(), settings.device.to_string());
         let calibration = llm.adapter.as_ref().map(|adapter| adapter.calibration);
@@ -54,7 +59,8 @@ impl Local {
             (Some(_), false) => TunedFor::Everything,
         };
         let has_confidence = calibration.is_some() || judge.is_calibrated();
-        let profile = Profile { model, device, is_remote: false, has_confidence, tuned_for };
+        let hashes = Hashes::of_llm(llm)?;
+        let profile = Profile { model, device, is_remote: false, has_confidence, tuned_for, hashes };
         Ok(Self { engine: Engine::load(llm, settings)?, judge, calibration, profile })
     }
 

@@ -37,6 +37,7 @@ pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Re
         let must_call = task.options.demands_a_call() && calls.is_empty();
         let Some(choice) = choice.filter(|choice| choice.is_called || must_call) else {
             if calls.is_empty() {
+                session.proposal.no_call_confidence = choice.map(|choice| choice.no_call_confidence);
                 session.note_offered(choice.map_or(task.ranking.whole.candidates[0].tool, |c| c.tool))?;
             } else {
                 session.proposal.is_incomplete = another_follows > SURE_OF_A_STEP;

@@ -9,18 +9,22 @@ mod settings;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use self::client::Client;
 use self::reply::Reply;
 pub use self::settings::Settings;
-use crate::router::{Caller, Control, Menu, Offer, Profile, Proposal, Remote, RouteError, Task, TunedFor};
+use crate::router::{
+    Caller, Control, Hashes, Menu, Offer, Profile, Proposal, Remote, RouteError, Task, TunedFor,
+};
 
 /// Clones share one client, so that each request can have a caller of its own.
 #[derive(Clone)]
 pub struct Upstream {
     client: Arc<Client>,
     profile: Profile,
+    /// Present where the calling thread has none.
+    runtime: Option<Arc<Runtime>>,
 }
 
 impl Upstream {
@@ -31,9 +35,22 @@ impl Upstream {
     pub fn new(settings: &Settings) -> Result<Option<Self>> {
         let Some(base) = settings.base()? else { return Ok(None) };
         let (model, device) = ("upstream".into(), "upstream".into());
-        let profile =
-            Profile { model, device, is_remote: true, has_confidence: false, tuned_for: TunedFor::Nothing };
-        Ok(Some(Self { client: Client::new(base, settings)?.into(), profile }))
+        let profile = Profile {
+            model,
+            device,
+            is_remote: true,
+            has_confidence: false,
+            tuned_for: TunedFor::Nothing,
+            hashes: Hashes::default(),
+        };
+        Ok(Some(Self { client: Client::new(base, settings)?.into(), profile, runtime: None }))
+    }
+
+    /// The same caller, for a local model's thread.
+    pub(super) fn with_runtime(self) -> Result<Self> {
+        let runtime =
+            Builder::new_multi_thread().worker_threads(1).thread_name("fallback").enable_all().build()?;
+        Ok(Self { runtime: Some(runtime.into()), ..self })
     }
 
     /// The configured model, or else those that the server lists.
@@ -41,7 +58,7 @@ impl Upstream {
         self.client.models().await
     }
 
-    /// Blocks the thread, which must have entered a Tokio runtime. Cancelling hangs up on the server.
+    /// Blocks the thread, which without a runtime of our own must have entered one. Cancelling hangs up on the server.
     fn exchange(
         &self,
         task: &Task,
@@ -66,7 +83,8 @@ impl Upstream {
                 (model, Some(Remote::at(self.client.origin())));
             Ok(proposal)
         };
-        Handle::current().block_on(cancel.run(exchange)).unwrap_or(Err(RouteError::Cancelled))
+        let runtime = self.runtime.as_ref().map_or_else(Handle::current, |own| own.handle().clone());
+        runtime.block_on(cancel.run(exchange)).unwrap_or(Err(RouteError::Cancelled))
     }
 }
 

@@ -56,6 +56,11 @@ impl Settings {
         }
     }
 
+    /// The same settings, for the server at `url`.
+    pub fn at(&self, url: &str) -> Self {
+        Self { url: Some(url.into()), ..self.clone() }
+    }
+
     /// The API's prefix, whether the server's address, its `/v1` or its chat route was given.
     pub fn base(&self) -> Result<Option<Url>> {
         let Some(url) = &self.url else { return Ok(None) };

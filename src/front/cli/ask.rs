@@ -131,9 +131,11 @@ fn summary(record: &Record) -> String {
     let energy = record.energy.as_ref().map(|energy| {
         format!(", {:.2} J{}", energy.joules, if energy.simulated { " (simulated)" } else { "" })
     });
+    let fallback = record.handover.as_ref().map(|_| format!(", answered by {}", printable(&record.model)));
     format!(
-        "{strategy}: {offered} of {catalog_tools} tools, {prompt_tokens} prompt tokens ({cached_tokens} cached), {ms:.0} ms{}",
-        energy.unwrap_or_default()
+        "{strategy}: {offered} of {catalog_tools} tools, {prompt_tokens} prompt tokens ({cached_tokens} cached), {ms:.0} ms{}{}",
+        energy.unwrap_or_default(),
+        fallback.unwrap_or_default()
     )
 }
 

@@ -1,5 +1,6 @@
 //! `shortlist bench`: flags in, a run's tables out.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use crate::bench::store::Results;
 use crate::bench::suite::Suite;
 use crate::bench::summary::Summary;
 use crate::bench::trial::Arm;
+use crate::callers::FallbackSettings;
 use crate::catalog::Catalog;
 use crate::llm::EngineSettings;
 use crate::models::{self, Llm};
@@ -142,7 +144,8 @@ impl Bench {
 
     fn measure(&self, config: &Config) -> Result<()> {
         let suite = self.suite(config)?;
-        let has_arguments = suite.cases.iter().flat_map(|case| &case.expect).any(|call| call.arguments.is_some());
+        let has_arguments =
+            suite.cases.iter().flat_map(|case| &case.expect).any(|call| call.arguments.is_some());
         let has_only_tools = !has_arguments && suite.cases.iter().any(|case| !case.expect.is_empty());
         let advice = "--min-right-calls needs cases with arguments; --min-accuracy judges tools alone";
         ensure!(self.gates.min_right_calls.is_none() || !has_only_tools, Usage(advice.into()));
@@ -238,8 +241,10 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
     let sizes =
         [("memory", config.memory), ("reserve", config.reserve), ("prefix_cache", config.prefix_cache)];
     let sizes = sizes.map(|(name, size)| (name.into(), size.map(|size| size.as_u64()).into()));
+    let mut fallbacks = BTreeMap::new();
     Ok(Rig {
-        llms: if needs_models { llms(config)? } else { Vec::new() },
+        llms: if needs_models { llms(config, &mut fallbacks)? } else { Vec::new() },
+        fallbacks,
         indexer: config.indexer()?,
         options,
         root: config.root(),
@@ -250,7 +255,10 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
 }
 
 /// Every model is found and fitted into memory before the first one runs.
-fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
+fn llms(
+    config: &Config,
+    fallbacks: &mut BTreeMap<String, FallbackSettings>,
+) -> Result<Vec<(Llm, EngineSettings)>> {
     config.machine_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     let device = config.select_device()?;
     let named = config.model.iter().map(|spec| Some(spec.as_str()));
@@ -260,7 +268,8 @@ fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
         if llms.iter().any(|(other, _)| other.name == llm.name) {
             llm.name = format!("{} ({})", llm.name, llms.len() + 1);
         }
-        let plan = config.plan(&llm, device.clone())?;
+        let (plan, fallback) = config.with_fallback(&llm, config.plan(&llm, device.clone())?)?;
+        fallbacks.extend(fallback.map(|fallback| (llm.name.clone(), fallback)));
         // No prefix comes from disk, so cold is cold; and the cache may grow to hold all that is warmed.
         let mut engine = EngineSettings { prefix_disk_bytes: 0, ..plan.engine_settings() };
         if config.prefix_cache.is_none() {

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::table::table;
 use crate::app::Config;
-use crate::llm::plan::{Plan, Refusal};
+use crate::llm::plan::{Plan, Refusal, Shape};
 use crate::llm::{Device, DeviceChoice};
 use crate::machine::board::{self, Root};
 use crate::machine::budget::Megabytes;
@@ -49,7 +49,7 @@ struct Report {
     memory: board::Memory,
     /// Absent if the model is not pulled, or does not fit.
     plan: Option<Plan>,
-    models: [Model; 2],
+    models: Vec<Model>,
     problems: Vec<Problem>,
 }
 
@@ -102,8 +102,20 @@ impl Report {
         problems.extend(board_problems(&root));
         problems.extend(sensor.problems.iter().map(|problem| Problem::new(&problem.message, &problem.cure)));
         let (llm, models) = find_models(config, &device, &mut problems)?;
+        let (mut models, mut larger) = (Vec::from(models), None);
+        let is_another = |name: &&str| config.fallback.is_some() || *name != models[0].name;
+        if let Some(name) = config.local_fallback(&device).filter(is_another) {
+            larger = pulled(name, models::pulled_llm(Some(name), false), &mut problems);
+            let path = larger.as_ref().map(|llm| llm.path.clone());
+            models.push(Model { role: "fallback", name: name.into(), path });
+        }
         let plan = llm.and_then(|llm| {
-            config.plan(&llm, device.clone()).map_err(|error| problems.push(plan_problem(error, &llm))).ok()
+            let alone = config.plan(&llm, device.clone());
+            let alone = alone.map_err(|error| problems.push(plan_problem(error, &llm))).ok()?;
+            let Some(larger) = larger else { return Some(alone) };
+            let shared =
+                || anyhow::Ok(alone.shared(&Shape::of_llm(&llm)?, &larger.name, &Shape::of_llm(&larger)?)?.0);
+            Some(shared().map_err(|error| problems.push(plan_problem(error, &larger))).unwrap_or(alone))
         });
         Ok(Self {
             version: env!("CARGO_PKG_VERSION"),
@@ -159,10 +171,12 @@ impl Report {
             ("Memory", format!("{available} usable, of {total}")),
             ("Memory plan", self.plan.as_ref().map_or("none".into(), ToString::to_string)),
         ];
-        facts.extend(["Model", "Embedder"].into_iter().zip(&self.models).map(|(label, model)| {
-            let place = model.path.as_ref().map_or("not pulled".into(), |path| path.to_string_lossy());
-            (label, format!("{} ({place})", model.name))
-        }));
+        facts.extend(["Model", "Embedder", "Fallback"].into_iter().zip(&self.models).map(
+            |(label, model)| {
+                let place = model.path.as_ref().map_or("not pulled".into(), |path| path.to_string_lossy());
+                (label, format!("{} ({place})", model.name))
+            },
+        ));
         facts
     }
 }
@@ -179,7 +193,8 @@ fn sensor_text(sensor: &Description) -> String {
 
 fn board_problems(root: &Root) -> Vec<Problem> {
     let mut problems = Vec::new();
-    let nvmap = std::fs::OpenOptions::new().read(true).write(true).open(root.path("/dev/nvmap"));
+    // A board gives the video group only the right to read it.
+    let nvmap = std::fs::File::open(root.path("/dev/nvmap"));
     if nvmap.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
         let cure = "run `sudo usermod -aG video,render $USER`, and log in again";
         problems.push(Problem::new("this user cannot open /dev/nvmap, which CUDA needs", cure));
@@ -232,5 +247,34 @@ fn plan_problem(error: anyhow::Error, llm: &Llm) -> Problem {
     match error.downcast::<Refusal>() {
         Ok(refusal) => Problem::new(refusal.message, refusal.cure),
         Err(error) => Problem::new(format!("{error:#}"), format!("replace {}", llm.path.display())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{Permissions, set_permissions};
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+    use crate::machine::board::simulated::Tree;
+
+    #[test]
+    fn a_memory_device_that_can_only_be_read_is_no_problem() {
+        let tree = Tree::empty();
+        tree.write("/dev/nvmap", "");
+        let problems = |mode| {
+            for (path, mode) in [("/", 0o755), ("/dev", 0o755), ("/dev/nvmap", mode)] {
+                set_permissions(tree.path(path), Permissions::from_mode(mode)).unwrap();
+            }
+            let root = Root::new(Some(tree.folder()));
+            // Root may open anything, so a thread of its own gives that up.
+            let as_a_user = std::thread::spawn(move || {
+                // SAFETY: the call takes no pointer, and changes only this thread.
+                unsafe { libc::setfsuid(65534) };
+                board_problems(&root).len()
+            });
+            as_a_user.join().unwrap()
+        };
+        assert_eq!([0o444, 0o000].map(problems), [0, 1]);
     }
 }

@@ -23,6 +23,8 @@ const AFFECTED: &[(&str, &[&str])] = &[
     ("top-k dense-weight", &["ask, serve, bench, examples export, search, mcp"]),
     ("strategy", &["ask, serve, bench, doctor"]),
     ("model device", &[RUN_THE_MODEL, SIZE_THE_MODEL, ONLY_RANK, MODELS]),
+    ("fallback", &[RUN_THE_MODEL, "doctor, models pull, models list"]),
+    ("fallback-below", &[RUN_THE_MODEL]),
     ("embedder", &[RUN_THE_MODEL, ONLY_RANK, "doctor, models pull, models list"]),
     ("adapter cpus nice", &[RUN_THE_MODEL, SIZE_THE_MODEL, ONLY_RANK]),
     ("threads ctx kv-type memory reserve sysfs-root", &[RUN_THE_MODEL, SIZE_THE_MODEL]),

@@ -117,10 +117,7 @@ impl Cli {
             }
             Command::Log(log) => log.run(&config),
             Command::Bench(bench) => bench.run(&config),
-            Command::Models(models) => {
-                let accelerated = config.is_accelerated(&config.select_device()?);
-                models.run(config.model_name()?, config.embedder.as_deref(), accelerated)
-            }
+            Command::Models(models) => models.run(&config),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::app::Config;
 use crate::models::{self, Manifest};
 
 /// What to do with models.
@@ -12,7 +13,7 @@ use crate::models::{self, Manifest};
 pub enum ModelsCommand {
     /// Download and convert a model, so that later commands work offline
     Pull {
-        /// A name from `models list`, or a manifest file [default: the language model and embedder in use]
+        /// A name from `models list`, or a manifest file [default: the models in use]
         name: Option<String>,
     },
     /// Show the known models and which of them are pulled
@@ -28,15 +29,20 @@ pub enum ModelsCommand {
 }
 
 impl ModelsCommand {
-    /// `model` and `embedder` are the configured choices; `accelerated` decides the default model.
-    pub fn run(self, model: Option<&str>, embedder: Option<&str>, accelerated: bool) -> Result<()> {
-        let model = model.unwrap_or(models::default_llm(accelerated));
-        let embedder = embedder.unwrap_or(models::DEFAULT_EMBEDDER);
+    pub fn run(self, config: &Config) -> Result<()> {
+        let (named, device) = (config.model_name()?, config.select_device()?);
+        let model = named.unwrap_or(models::default_llm(config.is_accelerated(&device)));
+        let embedder = config.embedder.as_deref().unwrap_or(models::DEFAULT_EMBEDDER);
+        let fallback = config.local_fallback(&device);
         match self {
             Self::Pull { name: Some(name) } if models::is_embedder(&name) => pull_embedder(&name),
             Self::Pull { name: Some(name) } => pull_llm(&name),
-            Self::Pull { name: None } => pull_llm(model).and_then(|()| pull_embedder(embedder)),
-            Self::List { name } => list(name.as_deref(), [model, embedder]),
+            Self::Pull { name: None } => {
+                pull_llm(named.unwrap_or(models::SMALL_LLM))?;
+                pull_embedder(embedder)?;
+                fallback.map_or(Ok(()), pull_llm)
+            }
+            Self::List { name } => list(name.as_deref(), [model, embedder, fallback.unwrap_or(model)]),
             Self::Path { name } => {
                 let path = pulled_path(name.as_deref().unwrap_or(model))?;
                 Ok(writeln!(io::stdout(), "{}", path.display())?)
@@ -64,7 +70,7 @@ fn pulled_path(name: &str) -> Result<PathBuf> {
     path.with_context(|| format!("{name} is not pulled yet; run `shortlist models pull {name}`"))
 }
 
-fn list(only: Option<&str>, in_use: [&str; 2]) -> Result<()> {
+fn list(only: Option<&str>, in_use: [&str; 3]) -> Result<()> {
     let wanted = |manifest: &&Manifest| only.is_none_or(|name| manifest.name.eq_ignore_ascii_case(name));
     let shown: Vec<_> = models::manifests().iter().filter(wanted).collect();
     let width = shown.iter().map(|manifest| manifest.name.len()).max().with_context(|| {

@@ -30,13 +30,14 @@ pub async fn health(State(daemon): State<Arc<Daemon>>) -> impl IntoResponse {
 }
 
 fn condition(daemon: &Daemon) -> Value {
-    let chores = daemon.service.model.worker.chores();
+    let (chores, served) = (daemon.service.model.worker.chores(), &daemon.service.served);
     json!({
         "status": if daemon.service.model.worker.is_stuck() { "stuck" } else { "ok" },
         "warm": !chores.contains(&Chore::WarmCatalog),
         "tools": daemon.service.served.current().all.catalog().len(),
         "queue": daemon.chats.in_progress(),
         "background": chores.len(),
+        "hashes": served.indexer.hashes(served.current().all.source(), &daemon.service.model.profile.hashes),
     })
 }
 

@@ -3,6 +3,7 @@
 //! Under a tuned prompt, the tokens follow parts that were computed separately and restored. After any
 //! error, the tokens that the context reports are still exactly those in llama.cpp's memory.
 
+mod shelf;
 mod state;
 
 use std::num::NonZeroU32;
@@ -17,6 +18,7 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 use llama_cpp_sys_2 as sys;
 
+use self::shelf::Shelf;
 use super::device::Device;
 use super::hooks::Hooks;
 use super::logits::Logits;
@@ -79,6 +81,7 @@ pub struct Context {
     projection: Option<Projection>,
     batch: LlamaBatch<'static>,
     parts: Vec<Part>,
+    shelf: Shelf,
     /// The position of the first of `tokens`.
     origin: usize,
     /// Whether `tokens` are evaluated with the model's adapter.
@@ -130,6 +133,8 @@ impl Context {
             projection: None,
             batch,
             parts: Vec::new(),
+            // llama.cpp's copy on the device takes a quantised cache's blocks for single values.
+            shelf: Shelf::new(if settings.kv_type == KvType::F16 { settings.device_cache_bytes } else { 0 }),
             origin: 0,
             adapted: false,
             tokens: Vec::new(),
@@ -201,11 +206,10 @@ impl Context {
     /// The logits after `sequence`, if the last pass gave them.
     pub fn logits_after(&self, sequence: &[Token]) -> Option<Logits<'_>> {
         let output = self.output_after(sequence)?;
+        let seen = &self.tokens[..sequence.len()];
         Some(match &self.projection {
-            Some(projection) => {
-                Logits::on_demand(projection, &output.hidden_state, &self.tokens[..sequence.len()])
-            }
-            None => Logits::given(self.llama.get_logits_ith(output.row)),
+            Some(projection) => Logits::on_demand(projection, &output.hidden_state, seen),
+            None => Logits::given(self.llama.get_logits_ith(output.row), seen),
         })
     }
 

@@ -19,31 +19,34 @@ pub struct Odds {
     pub allowed: f32,
 }
 
+/// It answers alike whether the pass gave every logit, as on a GPU, or they are computed as they are needed.
 pub struct Logits<'a> {
+    source: Source<'a>,
+    /// Present once something has asked for the whole row.
     all: OnceCell<Cow<'a, [f32]>>,
-    /// Present unless the pass gave every logit.
-    source: Option<Source<'a>>,
-}
-
-struct Source<'a> {
-    projection: &'a Projection,
-    state: &'a [f32],
     /// The tokens up to this position.
     seen: &'a [Token],
 }
 
+enum Source<'a> {
+    Given(&'a [f32]),
+    OnDemand { projection: &'a Projection, state: &'a [f32] },
+}
+
 impl<'a> Logits<'a> {
-    pub fn given(all: &'a [f32]) -> Self {
-        Self { all: Cow::Borrowed(all).into(), source: None }
+    pub fn given(all: &'a [f32], seen: &'a [Token]) -> Self {
+        Self { source: Source::Given(all), all: OnceCell::new(), seen }
     }
 
     pub fn on_demand(projection: &'a Projection, state: &'a [f32], seen: &'a [Token]) -> Self {
-        Self { all: OnceCell::new(), source: Some(Source { projection, state, seen }) }
+        Self { source: Source::OnDemand { projection, state }, all: OnceCell::new(), seen }
     }
 
     pub fn all(&self) -> &[f32] {
-        let project = |source: &Source| source.projection.all(source.state);
-        self.all.get_or_init(|| self.source.as_ref().map(project).unwrap_or_default().into())
+        self.all.get_or_init(|| match self.source {
+            Source::Given(all) => all.into(),
+            Source::OnDemand { projection, state } => projection.all(state).into(),
+        })
     }
 
     /// The likeliest allowed token, with its logit.
@@ -54,9 +57,9 @@ impl<'a> Logits<'a> {
                 (best, highest) = (Some(token), logit);
             }
         };
-        if let Some(source) = self.unprojected().filter(|_| allowed.num_set() <= COMMON_TOKENS) {
+        if let Some(source) = self.unless_whole().filter(|_| allowed.num_set() <= COMMON_TOKENS) {
             let tokens = source.known(allowed.iter());
-            let logits = source.projection.some(source.state, &tokens);
+            let logits = source.some(&tokens);
             tokens.into_iter().zip(logits).for_each(|(token, logit)| consider(token, logit));
         } else {
             let all = self.all();
@@ -69,8 +72,8 @@ impl<'a> Logits<'a> {
 
     /// By how much the logit of `token` exceeds that of `other`.
     pub fn log_odds(&self, token: Token, other: Token) -> f32 {
-        let logits = match self.unprojected() {
-            Some(source) => source.projection.some(source.state, &[token, other]),
+        let logits = match self.unless_whole() {
+            Some(source) => source.some(&[token, other]),
             None => vec![self.all()[token as usize], self.all()[other as usize]],
         };
         logits[0] - logits[1]
@@ -78,33 +81,44 @@ impl<'a> Logits<'a> {
 
     /// How likely `token` is, and any of the `allowed` tokens.
     ///
-    /// Unless every logit is at hand, both are taken against the common tokens, those seen so far, and
+    /// Unless the whole row was asked for, both are taken against the common tokens, those seen so far, and
     /// the allowed ones. They are then too high where the model expects some other rare word.
     pub fn odds(&self, token: Token, allowed: Option<&SimpleVob>) -> Odds {
         let is_allowed = |token: Token| {
             allowed.is_none_or(|allowed| (token as usize) < allowed.len() && allowed.is_allowed(token))
         };
-        let Some(source) = self.unprojected() else {
+        let Some(source) = self.unless_whole() else {
             return Odds::of(self.all()[token as usize], self.all(), |index| is_allowed(index as Token));
         };
-        let others = source.seen.iter().copied().chain(allowed.into_iter().flat_map(SimpleVob::iter));
+        let others = self.seen.iter().copied().chain(allowed.into_iter().flat_map(SimpleVob::iter));
         let mut rare: Vec<_> = others.filter(|&other| other as usize >= COMMON_TOKENS).collect();
         rare.sort_unstable();
         rare.dedup();
         let others = (0..COMMON_TOKENS as Token).chain(rare).filter(|&other| other != token);
         let tokens = source.known([token].into_iter().chain(others));
-        let logits = source.projection.some(source.state, &tokens);
+        let logits = source.some(&tokens);
         Odds::of(logits[0], &logits, |index| is_allowed(tokens[index]))
     }
 
-    fn unprojected(&self) -> Option<&Source<'a>> {
-        self.source.as_ref().filter(|_| self.all.get().is_none())
+    fn unless_whole(&self) -> Option<&Source<'a>> {
+        Some(&self.source).filter(|_| self.all.get().is_none())
     }
 }
 
 impl Source<'_> {
     fn known(&self, tokens: impl Iterator<Item = Token>) -> Vec<Token> {
-        tokens.filter(|&token| (token as usize) < self.projection.vocabulary_size()).collect()
+        let size = match self {
+            Self::Given(all) => all.len(),
+            Self::OnDemand { projection, .. } => projection.vocabulary_size(),
+        };
+        tokens.filter(|&token| (token as usize) < size).collect()
+    }
+
+    fn some(&self, tokens: &[Token]) -> Vec<f32> {
+        match self {
+            Self::Given(all) => tokens.iter().map(|&token| all[token as usize]).collect(),
+            Self::OnDemand { projection, state } => projection.some(state, tokens),
+        }
     }
 }
 

@@ -36,6 +36,8 @@ pub struct EngineSettings {
     pub prefix_cache_bytes: usize,
     /// The same for [`Lane::Full`].
     pub full_prefix_cache_bytes: usize,
+    /// For copies of a tuned prompt's parts in the device's own memory.
+    pub device_cache_bytes: usize,
     pub prefix_disk_bytes: u64,
     pub prefix_folder: PathBuf,
 }

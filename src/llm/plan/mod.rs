@@ -68,11 +68,13 @@ pub struct LanePlan {
     /// The attention cache and the working memory.
     pub context_bytes: u64,
     pub prefix_cache_bytes: u64,
+    /// On a GPU, a tuned model's cached parts are held there too.
+    pub device_cache_bytes: u64,
 }
 
 impl LanePlan {
     fn bytes(&self) -> u64 {
-        self.context_bytes.saturating_add(self.prefix_cache_bytes)
+        self.context_bytes.saturating_add(self.prefix_cache_bytes).saturating_add(self.device_cache_bytes)
     }
 }
 
@@ -84,6 +86,8 @@ pub struct Plan {
     pub weight_bytes: u64,
     /// The program, its embedder and its vocabulary, and CUDA.
     pub program_bytes: u64,
+    /// The weights, vocabulary, context and cache of a cascade's larger model.
+    pub fallback_bytes: u64,
     pub kv_type: KvType,
     pub requests: LanePlan,
     /// Only a comparison, a benchmark or the `full` strategy uses it, so it gets what is left.
@@ -124,12 +128,48 @@ impl Plan {
             total_bytes: costs.total(&requests) + full_list.bytes(),
             weight_bytes: shape.weight_bytes,
             program_bytes: costs.program(),
+            fallback_bytes: 0,
             kv_type,
             requests,
             full_list,
             reduced: (kv_type, requests) != steps[0],
             wishes: wishes.clone(),
         })
+    }
+
+    /// This plan again with room for a `larger` model, and that model's settings.
+    ///
+    /// Both get their least first. Then come this model's requests, the larger model, and the full list.
+    pub fn shared(&self, own: &Shape, name: &str, larger: &Shape) -> Result<(Self, EngineSettings), Refusal> {
+        let held = |shape: &Shape, lane: &LanePlan| {
+            (shape.weight_bytes + shape.vocabulary * VOCABULARY_BYTES).saturating_add(lane.bytes())
+        };
+        // To either model, the other is a fixed cost, as the embedder is.
+        let beside = |shape, other_bytes: u64, full_list_first| {
+            let embedder_bytes = self.wishes.embedder_bytes.saturating_add(other_bytes).min(u64::MAX / 2);
+            let wishes = Wishes { embedder_bytes, full_list_first, ..self.wishes.clone() };
+            Self::new(&format!("the cascade with {name}"), shape, &wishes, self.budget).map_err(|refusal| {
+                let cure = format!(
+                    "choose a smaller --fallback, or `none`; for more room, {}",
+                    self.budget.remedy()
+                );
+                Refusal { cure, ..refusal }
+            })
+        };
+        let steps = Costs { shape: larger, wishes: &self.wishes }.steps();
+        let least = steps.iter().map(|(_, lane)| held(larger, lane)).min().unwrap_or_default();
+        let second = beside(larger, held(own, &beside(own, least, false)?.requests), false)?;
+        let fallback_bytes = held(larger, &second.requests);
+        let first = beside(own, fallback_bytes, self.wishes.full_list_first)?;
+        // Its menus seldom repeat, so on disk they would only crowd out the first model's blocks.
+        let engine =
+            EngineSettings { full_context_tokens: 0, prefix_disk_bytes: 0, ..second.engine_settings() };
+        let (reduced, wishes) = (first.reduced || second.reduced, self.wishes.clone());
+        Ok((Self { program_bytes: self.program_bytes, fallback_bytes, reduced, wishes, ..first }, engine))
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.wishes.device
     }
 
     pub fn engine_settings(&self) -> EngineSettings {
@@ -141,6 +181,7 @@ impl Plan {
             kv_type: self.kv_type,
             prefix_cache_bytes: self.requests.prefix_cache_bytes as usize,
             full_prefix_cache_bytes: self.full_list.prefix_cache_bytes as usize,
+            device_cache_bytes: self.requests.device_cache_bytes as usize,
             prefix_disk_bytes: self.wishes.prefix_disk_bytes,
             prefix_folder: paths::cache_dir().join("prefixes"),
         }
@@ -156,6 +197,9 @@ impl fmt::Display for Plan {
         };
         row("weights", self.weight_bytes, &format!("on {}", self.wishes.device))?;
         row("program", self.program_bytes, "with the embedder")?;
+        if self.fallback_bytes > 0 {
+            row("fallback", self.fallback_bytes, "with its context and cache")?;
+        }
         let kv_type = if self.kv_type == KvType::F16 { "f16" } else { "q8" };
         for (label, lane) in [("requests", self.requests), ("full list", self.full_list)] {
             let note = match (lane.context_tokens, Megabytes(lane.prefix_cache_bytes)) {
@@ -188,7 +232,14 @@ impl Costs<'_> {
         let padded = context_tokens.next_multiple_of(CONTEXT_STEP_TOKENS);
         let kv = self.shape.kv_bytes(padded + padded.min(IN_FLIGHT_TOKENS), kv_type);
         let working = self.shape.working_bytes(padded, kv_type.uses_flash_attention(&self.wishes.device));
-        LanePlan { context_tokens, context_bytes: kv.saturating_add(working), prefix_cache_bytes }
+        let is_copied = self.shape.is_tuned && self.wishes.device != Device::Cpu && kv_type == KvType::F16;
+        let device_cache_bytes = if is_copied { prefix_cache_bytes } else { 0 };
+        LanePlan {
+            context_tokens,
+            context_bytes: kv.saturating_add(working),
+            prefix_cache_bytes,
+            device_cache_bytes,
+        }
     }
 
     /// [`STEPS`] under the user's choices.

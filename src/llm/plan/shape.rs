@@ -26,6 +26,8 @@ pub struct Shape {
     pub activations: u64,
     /// The state of recurrent layers, which does not grow with the context.
     pub recurrent_bytes: u64,
+    /// It has a routing adapter, and so its prompts are made of parts.
+    pub is_tuned: bool,
 }
 
 impl Shape {
@@ -38,7 +40,7 @@ impl Shape {
     pub fn of_llm(llm: &Llm) -> Result<Self> {
         let mut shape = Self::read(&llm.path)?;
         shape.weight_bytes += llm.adapter.as_ref().map_or(0, Adapter::memory_bytes);
-        Ok(shape)
+        Ok(Self { is_tuned: llm.adapter.is_some(), ..shape })
     }
 
     fn of(header: &Header) -> Result<Self> {
@@ -65,6 +67,7 @@ impl Shape {
             heads,
             activations: 3 * largest("feed_forward_length").unwrap_or(4 * width) + 8 * width,
             recurrent_bytes: layers * recurrent * F32_BYTES,
+            is_tuned: false,
         })
     }
 

@@ -16,6 +16,7 @@ const QWEN: Shape = Shape {
     heads: 32,
     activations: 3 * 9728 + 8 * 2560,
     recurrent_bytes: 0,
+    is_tuned: false,
 };
 
 fn wishes() -> Wishes {
@@ -64,6 +65,30 @@ fn plenty_of_memory_gives_the_ceilings_and_no_more() {
     assert_eq!((settings.context_tokens, settings.full_context_tokens), (8192, 32_768));
     assert_eq!((settings.prefix_cache_bytes, settings.full_prefix_cache_bytes), (336 << 20, 336 << 20));
     assert_eq!((settings.kv_type, plan.reduced), (KvType::F16, false));
+}
+
+#[test]
+fn two_models_share_one_budget_and_the_larger_shrinks_first() {
+    let small = Shape { weight_bytes: 300 * MB, kv_values: 28 * 4 * 128, is_tuned: true, ..QWEN };
+    let shared = |bytes| {
+        let budget = Budget::new(&Memory::default(), 0, Some(bytes), 0);
+        Plan::new("small", &small, &wishes(), budget).unwrap().shared(&small, "Qwen3-4B", &QWEN)
+    };
+    for (bytes, own_tokens, its_tokens) in [(60_000 * MB, 8192, 8192), (6_000 * MB, 8192, 4096)] {
+        let (plan, larger) = shared(bytes).unwrap();
+        assert_eq!((plan.requests.context_tokens, larger.context_tokens), (own_tokens, its_tokens));
+        assert_eq!((plan.engine_settings().device_cache_bytes, larger.device_cache_bytes), (336 << 20, 0));
+        let parts = [plan.weight_bytes, plan.program_bytes, plan.fallback_bytes];
+        assert_eq!(
+            parts.iter().sum::<u64>() + plan.requests.bytes() + plan.full_list.bytes(),
+            plan.total_bytes
+        );
+        assert!(plan.total_bytes <= bytes && plan.fallback_bytes > QWEN.weight_bytes);
+    }
+    let refusal = shared(3_000 * MB).unwrap_err().to_string();
+    assert!(
+        refusal.starts_with("the cascade with Qwen3-4B needs at least") && refusal.contains("--fallback")
+    );
 }
 
 #[test]

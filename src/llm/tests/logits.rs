@@ -22,6 +22,9 @@ fn logits_on_demand_are_llama_cpp_s() {
             ours.evaluate(before, &[], &mut Run::default()).unwrap();
             theirs.evaluate(before, &[], &mut Run::default()).unwrap();
             let [ours, theirs] = [&ours, &theirs].map(|context| context.logits_after(before).unwrap());
+            // A GPU's pass gives every logit, and its odds must still be the CPU's.
+            let odds = [&ours, &theirs].map(|logits| logits.odds(next, None).chosen);
+            assert!((odds[0] - odds[1]).abs() < 0.05, "{name}: {odds:?}");
             let mut allowed = SimpleVob::alloc(theirs.all().len());
             (end % 97..allowed.len()).step_by(97).for_each(|token| allowed.allow_token(token as Token));
             assert_eq!(ours.best(&allowed).unwrap().0, theirs.best(&allowed).unwrap().0, "{name}");

@@ -10,6 +10,7 @@ mod guard;
 mod history;
 mod logits;
 mod rig;
+mod shelf;
 mod templates;
 mod tuned;
 

@@ -44,6 +44,7 @@ impl Rig {
             kv_type: KvType::F16,
             prefix_cache_bytes: 64 << 20,
             full_prefix_cache_bytes: 0,
+            device_cache_bytes: 0,
             prefix_disk_bytes: 64 << 20,
             prefix_folder: folder.path().into(),
         };

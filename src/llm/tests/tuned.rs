@@ -189,7 +189,10 @@ fn a_value_may_be_missing_bent_or_cut_off() {
 #[test]
 fn cancellation_and_a_cache_that_is_off_leave_nothing_wrong() {
     let messages = [Message::new(Role::System, "You run a house."), user(KITCHEN)];
-    let mut rig = rig();
+    let mut rig = Rig::new("granite", |settings| {
+        (settings.device, settings.device_cache_bytes) =
+            (Device::select(DeviceChoice::Auto).unwrap(), 64 << 20)
+    });
     let (reference, _) = rig.appraise(&messages, &light());
     // Where each deadline falls depends on the machine; the answer after it must not.
     for millis in [0, 10, 60, 250] {

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::Root;
 
 /// Module part numbers in the device tree. The first match wins.
-const MODULES: [(&str, &str); 11] = [
+const MODULES: [(&str, &str); 12] = [
     ("p3767-0000", "Jetson Orin NX"),
     ("p3767-0001", "Jetson Orin NX"),
+    ("p3767-0002", "Jetson Orin NX"),
     ("p3767-0003", "Jetson Orin Nano"),
     ("p3767-0004", "Jetson Orin Nano"),
     ("p3767-0005", "Jetson Orin Nano"),
@@ -46,11 +47,10 @@ pub fn jetson(root: &Root) -> Option<Jetson> {
     let compatible = root
         .text("/sys/firmware/devicetree/base/compatible")
         .or_else(|| root.text("/proc/device-tree/compatible"))?;
-    let soc = compatible
-        .split(['\0', '\n'])
-        .filter_map(|entry| entry.strip_prefix("nvidia,"))
-        .rfind(|entry| entry.starts_with("tegra"))?;
-    let chip = CHIPS.iter().find(|(chip, ..)| soc.starts_with(chip));
+    let entries = || compatible.split(['\0', '\n']).filter_map(|entry| entry.strip_prefix("nvidia,"));
+    let soc = entries().rfind(|entry| entry.starts_with("tegra"))?;
+    // On JetPack 5 the chip is followed by its family, such as `tegra23x`.
+    let chip = CHIPS.iter().find(|(chip, ..)| entries().any(|entry| entry.starts_with(chip)));
     let module = MODULES.iter().find(|(part, _)| compatible.contains(part));
     let name = module.map(|module| module.1).or(chip.map(|chip| chip.1)).unwrap_or("Jetson");
     Some(Jetson {
@@ -196,6 +196,17 @@ mod tests {
             assert_eq!(release.warning().is_some(), ["36.4.7", "32.7.4"].contains(&l4t));
             assert_eq!(power_mode(&root).unwrap().to_string(), mode);
         }
+    }
+
+    #[test]
+    fn an_orin_on_jetpack_5_has_its_architecture() {
+        let tree = Tree::empty();
+        tree.write(
+            "/proc/device-tree/compatible",
+            "nvidia,p3768-0000+p3767-0002\0nvidia,tegra234\0nvidia,tegra23x\0",
+        );
+        let expected = Jetson { name: "Jetson Orin NX".into(), soc: "tegra234".into(), cuda_arch: Some(87) };
+        assert_eq!(jetson(&Root::new(Some(tree.folder()))), Some(expected));
     }
 
     #[test]

@@ -96,8 +96,8 @@ impl Shared {
     /// A stuck sampler cannot report itself, so whoever looks at the state does.
     fn notice_stall(&self, state: &mut State) {
         let limit = match state.status {
-            // Loading NVML wakes the card, which takes longer than any read.
-            Status::Searching => 2.0 * STALL_SECONDS,
+            // Loading NVML wakes the card, and on JetPack 5 each of up to twelve files waits for an average.
+            Status::Searching => 4.0 * STALL_SECONDS,
             Status::Working => STALL_SECONDS,
             Status::Failed | Status::Absent => return,
         };

@@ -91,6 +91,31 @@ fn the_catalog_reloads_whole_or_not_at_all() {
 }
 
 #[test]
+fn the_record_and_health_have_the_same_hashes_and_each_follows_its_own_file() {
+    let home = super::home();
+    let overlay =
+        |confirm: bool| home.write("overlay.yaml", format!("tools: {{set_timer: {{confirm: {confirm}}}}}"));
+    overlay(true);
+    home.write("shortlist/config.toml", "[[serve.phrases]]\nsay = 'good night'\ncall = 'lock_door'");
+    let daemon = Daemon::start(&home, "--tools tools.json --overlay overlay.yaml");
+    let hashes = || {
+        let hashes = daemon.health()["hashes"].take();
+        for request in ["lock the door", "good night"] {
+            assert_eq!(daemon.post(CHAT, said(request)).json()["shortlist"]["hashes"], hashes, "{request}");
+        }
+        ["catalog", "overlay"].map(|key| hashes[key].as_str().unwrap().to_owned())
+    };
+    let first = hashes();
+    overlay(false);
+    let second = hashes();
+    home.write("tools.json", r#"[{"name": "lock_door"}]"#);
+    eventually(|| daemon.health()["tools"] == 1);
+    let third = hashes();
+    assert!(first[0] == second[0] && first[1] != second[1], "{first:?} {second:?}");
+    assert!(second[0] != third[0] && second[1] == third[1], "{second:?} {third:?}");
+}
+
+#[test]
 fn sighup_reloads_what_no_watch_can_see() {
     let home = super::home();
     home.write("elsewhere/a.json", r#"[{"name": "a"}]"#);

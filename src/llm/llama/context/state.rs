@@ -30,7 +30,7 @@ impl Context {
         if self.keep(&sequence[..start]) != start {
             return false;
         }
-        let restored = self.load(state, &[MAIN]);
+        let restored = self.load(state);
         if restored {
             self.tokens.extend(&sequence[start..]);
         } else {
@@ -98,7 +98,7 @@ impl Context {
     /// Restores a part at the positions where it was computed. Only the first part may share any of them.
     pub fn add_part(&mut self, part: &Part, state: &[u8]) -> Result<()> {
         let sequences = if self.parts.is_empty() { &[MAIN, FIRST_PART][..] } else { &[MAIN] };
-        ensure!(self.load(state, sequences), "llama.cpp refused a saved part of the prompt");
+        self.load_part(part, state, sequences)?;
         self.seal([part.clone()]);
         Ok(())
     }
@@ -125,7 +125,7 @@ impl Context {
             std::mem::replace(self.parts.first_mut().context("there is no part to replace")?, part.clone());
         self.remove(&old);
         self.clear_sequence(FIRST_PART);
-        ensure!(self.load(state, &[MAIN, FIRST_PART]), "llama.cpp refused a saved part of the prompt");
+        self.load_part(part, state, &[MAIN, FIRST_PART])?;
         self.follow_parts();
         Ok(())
     }
@@ -139,19 +139,38 @@ impl Context {
         _ = self.llama.kv_cache_seq_rm(MAIN, Some(positions.start as u32), Some(positions.end as u32));
     }
 
-    /// Adds a saved state to each of `sequences`. Without rewinding, it replaces what is held.
-    fn load(&mut self, state: &[u8], sequences: &[i32]) -> bool {
-        let target = if self.model.is_rewindable { SCRATCH } else { MAIN };
+    /// Adds a saved state to the evaluated sequence. Without rewinding, it replaces what is held.
+    fn load(&mut self, state: &[u8]) -> bool {
+        if !self.model.is_rewindable {
+            return self.load_from_host(state, MAIN);
+        }
+        let loaded = self.load_from_host(state, SCRATCH);
+        self.hand_out(loaded, &[MAIN])
+    }
+
+    /// Adds a part to each of `sequences`: from the device if it is kept there, and otherwise from `state`.
+    fn load_part(&mut self, part: &Part, state: &[u8], sequences: &[i32]) -> Result<()> {
+        let loaded =
+            self.shelf.restore(&mut self.llama, &part.key, SCRATCH) || self.load_from_host(state, SCRATCH);
+        if loaded {
+            self.shelf.keep(&mut self.llama, part.key, state.len(), SCRATCH);
+        }
+        ensure!(self.hand_out(loaded, sequences), "llama.cpp refused a saved part of the prompt");
+        Ok(())
+    }
+
+    fn load_from_host(&mut self, state: &[u8], sequence: i32) -> bool {
         // SAFETY: states come from `save` under the same model and settings, and from disk only with
         // a matching checksum. llama.cpp reads no further than the slice's length.
-        let mut loaded =
-            unsafe { self.llama.state_seq_set_data_ext(state, target, LlamaStateSeqFlags::empty()) };
-        if self.model.is_rewindable {
-            loaded = loaded
-                && sequences.iter().all(|&to| self.llama.kv_cache_seq_cp(SCRATCH, to, None, None).is_ok());
-            self.clear_sequence(SCRATCH);
-        }
-        loaded
+        unsafe { self.llama.state_seq_set_data_ext(state, sequence, LlamaStateSeqFlags::empty()) }
+    }
+
+    /// Gives the scratch sequence to each of `sequences` if it was `loaded`, and empties it.
+    fn hand_out(&mut self, loaded: bool, sequences: &[i32]) -> bool {
+        let given =
+            loaded && sequences.iter().all(|&to| self.llama.kv_cache_seq_cp(SCRATCH, to, None, None).is_ok());
+        self.clear_sequence(SCRATCH);
+        given
     }
 
     fn clear_sequence(&mut self, sequence: i32) {

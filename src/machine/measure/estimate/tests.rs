@@ -26,6 +26,8 @@ enum Shape {
 struct Board {
     shape: Shape,
     lag_steps: usize,
+    /// Between readings during work.
+    period: f64,
     idle_watts: f64,
     trace: Trace,
     step: usize,
@@ -40,6 +42,7 @@ impl Board {
         Self {
             shape,
             lag_steps: LAG_STEPS,
+            period: 0.0205,
             idle_watts: IDLE_WATTS,
             trace: Trace::default(),
             step: 0,
@@ -68,7 +71,7 @@ impl Board {
             let watts = self.idle_watts + extra_watts + (self.random.f64() - 0.5);
             self.recent.push_front(watts);
             self.recent.truncate(self.lag_steps);
-            let due = self.now() - self.last.0 >= if self.trace.is_at_rest() { 0.5 } else { 0.0205 };
+            let due = self.now() - self.last.0 >= if self.trace.is_at_rest() { 0.5 } else { self.period };
             let mean = || self.recent.iter().sum::<f64>() / self.recent.len() as f64;
             match self.shape {
                 Shape::Recursive => self.output += (watts - self.output) / self.lag_steps as f64,
@@ -150,6 +153,18 @@ proptest! {
             prop_assert_eq!(&estimate.doubts, &[]);
             let one_by_one = block.iter().map(|query| board.settle(&[*query]).unwrap().above_idle_joules.unwrap());
             assert_within(&estimate, one_by_one.sum(), 0.05);
+        }
+    }
+
+    #[test]
+    fn a_block_is_within_10_percent_where_each_read_waits_for_an_average(seed: u64, watts in 3.0..30.0) {
+        for shape in SHAPES {
+            let mut board = Board { period: 0.45, ..Board::rested(shape, seed) };
+            let block: Vec<_> = (0..20).map(|_| board.query(watts, QUERY_SECONDS)).collect();
+            board.draw(0.0, 4.0);
+            let estimate = board.settle(&block).unwrap();
+            assert_within(&estimate, 20.0 * watts * QUERY_SECONDS, 0.1);
+            prop_assert!(estimate.doubts.contains(&Doubt::Gaps));
         }
     }
 

@@ -58,12 +58,21 @@ fn sensor(mut counters: Vec<Counter>) -> Sensor {
 }
 
 pub fn find(root: &Root, search: Search, description: &mut Description) -> Option<Sensor> {
-    let mut or_none = |found: Result<Vec<Counter>, Problem>| {
-        found.map_err(|problem| description.problems.push(problem)).unwrap_or_default()
-    };
-    let mut counters = or_none(rapl(root));
+    let counters = rapl(root).map_err(|problem| description.problems.push(problem)).unwrap_or_default();
     // The library talks to the real card, which is no part of a simulated machine.
-    let cards = if search == Search::Full && !root.is_simulated() { or_none(nvml()) } else { Vec::new() };
+    let cards = if search == Search::Full && !root.is_simulated() { nvml() } else { Vec::new() };
+    combined(counters, cards, description)
+}
+
+/// A card that gives no energy is reported, and hides no other.
+fn combined(
+    mut counters: Vec<Counter>,
+    cards: Vec<Result<Counter, Problem>>,
+    description: &mut Description,
+) -> Option<Sensor> {
+    let working =
+        |card: Result<Counter, Problem>| card.map_err(|problem| description.problems.push(problem)).ok();
+    let cards: Vec<_> = cards.into_iter().filter_map(working).collect();
     let (source, scope, lag_ms) = match (counters.is_empty(), cards.is_empty()) {
         (true, true) => return None,
         (false, true) => ("rapl", Scope::Cpu, RAPL_LAG_MS),
@@ -97,23 +106,28 @@ fn rapl(root: &Root) -> Result<Vec<Counter>, Problem> {
 }
 
 /// Every card. A machine without the library or its driver simply has none.
-fn nvml() -> Result<Vec<Counter>, Problem> {
+fn nvml() -> Vec<Result<Counter, Problem>> {
     let nvml = match Nvml::init() {
         Ok(nvml) => Rc::new(nvml),
         Err(NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound | NvmlError::DriverNotLoaded) => {
-            return Ok(Vec::new());
+            return Vec::new();
         }
-        Err(error) => return Err(nvml_problem(error)),
+        Err(error) => return vec![Err(nvml_problem(error))],
     };
-    (0..nvml.device_count().map_err(nvml_problem)?)
+    let count = match nvml.device_count() {
+        Ok(count) => count,
+        Err(error) => return vec![Err(nvml_problem(error))],
+    };
+    (0..count)
         .map(|index| {
             let name = nvml.device_by_index(index).and_then(|card| card.name()).map_err(nvml_problem)?;
             let nvml = Rc::clone(&nvml);
-            Counter::new(name, None, move || {
+            let counter = Counter::new(name.clone(), None, move || {
                 let millijoules =
                     nvml.device_by_index(index).and_then(|card| card.total_energy_consumption());
                 Ok(millijoules.map_err(nvml_problem)?.cast_signed().saturating_mul(1000))
-            })
+            });
+            counter.map_err(|problem| Problem { message: format!("{name}: {}", problem.message), ..problem })
         })
         .collect()
 }
@@ -129,6 +143,16 @@ fn nvml_problem(error: NvmlError) -> Problem {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_card_from_before_volta_hides_no_other() {
+        let cards =
+            vec![Err(nvml_problem(NvmlError::NotSupported)), Counter::new("new".into(), None, || Ok(1))];
+        let mut found = Description::default();
+        assert!(combined(Vec::new(), cards, &mut found).is_some());
+        assert_eq!((found.source.as_deref(), &*found.rails[0].name), (Some("nvml"), "new"));
+        assert!(found.problems[0].cure.contains("Volta"));
+    }
 
     #[test]
     fn a_counter_without_a_range_counts_anew_after_a_reset() {

@@ -38,6 +38,29 @@ fn each_board_has_its_total_and_no_rail_counts_twice() {
 }
 
 #[test]
+fn where_each_read_waits_for_an_average_a_sample_reads_one_file() {
+    let tree = Tree::empty();
+    let set = |file: String, text: &str| tree.write(&format!("{CHIP}/{file}"), text);
+    let set_all = |kind: &str, text| (1..=3).for_each(|n| set(format!("{kind}{n}_input"), text));
+    set("name".into(), "ina3221");
+    set("update_interval".into(), "430");
+    for (n, label) in (1..).zip(["VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"]) {
+        set(format!("in{n}_label"), label);
+    }
+    set_all("in", "10000");
+    set_all("curr", "100");
+    let (sensor, found) = search(&tree);
+    let mut sensor = sensor.unwrap();
+    let mut watts = || sensor().map(|(Value::Watts(watts) | Value::Joules(watts))| watts.round());
+    set_all("in", "20000");
+    set_all("curr", "200");
+    assert_eq!(([(); 4].map(|()| watts().unwrap()), found.lag_ms), ([4.0, 5.0, 6.0, 6.0], Some(1290.0)));
+    assert_eq!((0..200).map(|_| watts().unwrap()).fold(0.0, f64::max), 12.0);
+    set("curr2_input".into(), "gone");
+    assert!((0..9).map(|_| watts()).collect::<Vec<_>>()[3..].iter().all(Result::is_err));
+}
+
+#[test]
 fn a_chip_under_two_paths_counts_once() {
     let tree = Tree::of("xavier-nx");
     fs::create_dir_all(tree.path("/sys/class/hwmon")).unwrap();
