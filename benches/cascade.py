@@ -41,7 +41,10 @@ def is_right(case: Json, answer: Json) -> bool:
 def row(name: str, cases: list[Json], answers: list[Json], handed_over: int) -> str:
     right = sum(map(is_right, cases, answers))
     cells = [name, handed_over, f"{right} of {len(cases)}"]
-    for times in ([a["record"]["latency_ms"]["total"] for a in answers], [a["record"]["cpu_ms"] for a in answers]):
+    for times in (
+        [a["record"]["latency_ms"]["total"] for a in answers],
+        [a["record"]["cpu_ms"] for a in answers],
+    ):
         p95 = statistics.quantiles(times, n=20, method="inclusive")[-1]
         cells.append(f"{statistics.median(times):.0f}; {statistics.mean(times):.0f}; {p95:.0f}")
     return f"| {' | '.join(map(str, cells))} |"
@@ -57,7 +60,9 @@ def main() -> None:
     parser.add_argument("--binary", default=str(ROOT / "target/release/shortlist"))
     args = parser.parse_args()
     thresholds = sorted(map(float, args.below.split(",")))
-    cases = [json.loads(line) for line in (args.suite / "cases.jsonl").read_text().splitlines()][:: args.every]
+    cases = [json.loads(line) for line in (args.suite / "cases.jsonl").read_text().splitlines()][
+        :: args.every
+    ]
 
     def ask_some(chosen: list[int], *flags: str) -> dict[int, Json]:
         return dict(zip(chosen, ask(args, [cases[at] for at in chosen], *flags), strict=True))

@@ -132,7 +132,10 @@ impl Plan {
     fn step(&mut self, router: &mut Router, cancel: &Cancel) -> Result<Progress, RouteError> {
         let options = &self.request.options;
         if self.rehearse {
-            let request = Request { conversation: Conversation::of("Hello"), options: options.clone() };
+            let request = Request {
+                conversation: Conversation::of("Hello"),
+                options: Options { is_rehearsal: true, ..options.clone() },
+            };
             router.answer(&self.toolbox, &request, Control::new(cancel))?;
             self.rehearse = false;
         }

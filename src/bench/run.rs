@@ -230,8 +230,13 @@ impl<'a> Runner<'a> {
     fn rehearse(&mut self, bench: &Bench, stage: &Stage) {
         let system = self.suite.cases[typical_case(stage, self.suite)].conversation.system();
         let conversation = system.iter().cloned().chain([Message::new(Role::User, "Hello")]).collect();
-        let options =
-            Options { strategy: Strategy::Auto, max_tokens: 1, fresh: true, ..self.rig.options.clone() };
+        let options = Options {
+            strategy: Strategy::Auto,
+            max_tokens: 1,
+            fresh: true,
+            is_rehearsal: true,
+            ..self.rig.options.clone()
+        };
         _ = self.router.answer(&bench.toolbox, &Request { conversation, options }, Control::new(interrupt()));
     }
 

@@ -58,6 +58,7 @@ impl Scripted {
             device: "none".into(),
             is_remote: false,
             has_confidence: true,
+            has_fallback: false,
             tuned_for: TunedFor::Nothing,
             hashes: Hashes::default(),
         };

@@ -49,6 +49,8 @@ pub struct Profile {
     pub is_remote: bool,
     /// Its calls come with a calibrated confidence.
     pub has_confidence: bool,
+    /// A larger model takes what it is unsure of. A pick from a list has no confidence, so `auto` gives it none.
+    pub has_fallback: bool,
     pub tuned_for: TunedFor,
     /// Those of its own files.
     pub hashes: Hashes,

@@ -32,7 +32,7 @@ pub struct Cascade {
 
 impl Cascade {
     pub fn new(first: Box<dyn Caller>, fallback: Fallback) -> Self {
-        let mut profile = first.profile().clone();
+        let mut profile = Profile { has_fallback: true, ..first.profile().clone() };
         profile.hashes.fallback.clone_from(&fallback.caller.profile().hashes.model);
         Self { first, fallback, profile }
     }
@@ -46,6 +46,9 @@ impl Cascade {
         work: impl FnOnce(&mut dyn Caller, &Task, &mut Control) -> Result<Proposal, RouteError>,
     ) -> Result<Result<Proposal, String>, RouteError> {
         let Fallback { caller, planner, .. } = &mut self.fallback;
+        if task.options.is_rehearsal && caller.profile().is_remote {
+            return Ok(Err("a rehearsal is not sent to a server".into()));
+        }
         // The model that a client names is the first one.
         let options = Options { model: None, ..task.options.clone() };
         let (cancel, mut has_spoken) = (control.cancel.clone(), false);
@@ -79,15 +82,9 @@ impl Caller for Cascade {
     }
 
     fn propose(&mut self, task: &Task, offer: &Offer, control: &mut Control) -> Result<Proposal, RouteError> {
-        let limit = match offer {
-            Offer::OneAtATime { limit } => *limit,
-            // A pick from a list has no confidence, so even a small catalog is appraised.
-            Offer::List(menu) if task.options.strategy == Strategy::Auto => menu.entries.len(),
-            // A named tool leaves nothing to be unsure of, and the other lists are baselines of the first model.
-            _ => return self.first.propose(task, offer, control),
-        };
-        let mut own =
-            self.first.propose(task, &Offer::OneAtATime { limit }, &mut Control::new(&control.cancel))?;
+        // A named tool leaves nothing to be unsure of, and lists are baselines of the first model.
+        let &Offer::OneAtATime { limit } = offer else { return self.first.propose(task, offer, control) };
+        let mut own = self.first.propose(task, offer, &mut Control::new(&control.cancel))?;
         // Nobody has seen its text, and the pipeline asks for one if it needs one.
         if own.text.take().is_some() && own.calls.is_empty() {
             own.record.finish = Finish::Stop;

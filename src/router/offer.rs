@@ -40,6 +40,7 @@ pub fn choose(task: &Task, caller: &Profile) -> Result<(Offer, Strategy), RouteE
         Strategy::Full => (Offer::Full(planner.whole(task.catalog())?), Strategy::Full),
         Strategy::Auto
             if !caller.is_tuned_for(task.conversation)
+                && !caller.has_fallback
                 && fits_whole(planner, task.toolbox, task.options)? =>
         {
             (Offer::List(planner.whole(task.catalog())?), Strategy::Full)

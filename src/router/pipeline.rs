@@ -251,8 +251,9 @@ impl Router {
         // Every request meets the tools of `--always`, so they come first.
         let mut tools: Vec<_> = (0..toolbox.catalog().len()).collect();
         tools.sort_by_key(|tool| !toolbox.always().contains(tool));
-        let is_listed =
-            options.strategy == Strategy::Auto && offer::fits_whole(&self.planner, toolbox, options)?;
+        let is_listed = options.strategy == Strategy::Auto
+            && !self.profile().has_fallback
+            && offer::fits_whole(&self.planner, toolbox, options)?;
         let kinds: &[fn(usize) -> Warm] = match (self.profile().tuned_for, is_listed) {
             _ if matches!(options.strategy, Strategy::Menu | Strategy::Full) => &[],
             (TunedFor::Nothing, true) => &[],

@@ -82,6 +82,8 @@ pub struct Options {
     pub max_tokens: usize,
     /// Evaluate the conversation's own words even if they are cached, as a benchmark must.
     pub fresh: bool,
+    /// Nobody asked: the request only pages the weights in, so it does not leave the device.
+    pub is_rehearsal: bool,
     /// How many times faster the device evaluates a token in a batch than alone, if that was measured.
     pub prefill_speedup: Option<f32>,
 }
@@ -105,6 +107,7 @@ impl Default for Options {
             stop: Vec::new(),
             max_tokens: 512,
             fresh: false,
+            is_rehearsal: false,
             prefill_speedup: None,
         }
     }

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import urllib.request
 from pathlib import Path
 
 import pytest
-from mcp_support import ROOT, ScriptedModel, ask, calls, chunk, daemon, says, shortlist
+from mcp_support import ROOT, ScriptedModel, ask, calls, chunk, daemon, eventually, says, shortlist
 
 pytestmark = pytest.mark.offline
 
@@ -85,6 +86,7 @@ def test_the_first_model_answers_if_the_fallback_fails_before_it_has_spoken(casc
     assert "before it was complete" in broken["error"]["message"]
     model.script = [says("Large", " hello")]
     with daemon(tmp_path, *flags) as served:
+        eventually(lambda: json.load(urllib.request.urlopen(f"{served.url}/health"))["warm"])
         messages = [{"role": "user", "content": "hello"}]
         parts = list(served.openai.chat.completions.create(model="scripted", messages=messages, stream=True))
     assert "".join(part.choices[0].delta.content or "" for part in parts) == "Large hello"

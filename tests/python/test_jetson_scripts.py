@@ -85,7 +85,12 @@ def cross_machine(tmp_path):
     for platform in ["aarch64-linux", "sbsa-linux"]:
         for library in ["cudart_static", "cublas_static", "cublasLt_static", "culibos"]:
             program(tmp_path / f"cuda/targets/{platform}/lib/lib{library}.a", "")
-    folders = {"CARGO_HOME": "cargo", "CUDA_HOME": "cuda", "SHORTLIST_CROSS_DIR": "work", "SHORTLIST_DIST": "dist"}
+    folders = {
+        "CARGO_HOME": "cargo",
+        "CUDA_HOME": "cuda",
+        "SHORTLIST_CROSS_DIR": "work",
+        "SHORTLIST_DIST": "dist",
+    }
     environment = os.environ | {name: str(tmp_path / folder) for name, folder in folders.items()}
     environment |= {"PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin", "SHORTLIST_XZ_LEVEL": "0"}
 

@@ -60,7 +60,15 @@ impl Local {
         };
         let has_confidence = calibration.is_some() || judge.is_calibrated();
         let hashes = Hashes::of_llm(llm)?;
-        let profile = Profile { model, device, is_remote: false, has_confidence, tuned_for, hashes };
+        let profile = Profile {
+            model,
+            device,
+            is_remote: false,
+            has_confidence,
+            has_fallback: false,
+            tuned_for,
+            hashes,
+        };
         Ok(Self { engine: Engine::load(llm, settings)?, judge, calibration, profile })
     }
 

@@ -40,6 +40,7 @@ impl Upstream {
             device,
             is_remote: true,
             has_confidence: false,
+            has_fallback: false,
             tuned_for: TunedFor::Nothing,
             hashes: Hashes::default(),
         };
