@@ -16,6 +16,7 @@ use super::progress::{Progress, check_interrupt, interrupt};
 use super::store::{Settings, Store, WarmUp};
 use super::suite::Suite;
 use super::trial::{Arm, Slot, Sweep, Variant, group};
+use crate::callers::FallbackSettings;
 use crate::catalog::Catalog;
 use crate::chat::{Message, Role};
 use crate::llm::{EngineSettings, Lane, Prefixes};
@@ -80,6 +81,8 @@ fn typical_case(stage: &Stage, suite: &Suite) -> usize {
 pub struct Rig {
     /// None of them is loaded yet. Without any, retrieval is measured alone.
     pub llms: Vec<(Llm, EngineSettings)>,
+    /// The fallback of each model that has one, by the model's name.
+    pub fallbacks: BTreeMap<String, FallbackSettings>,
     pub indexer: Indexer,
     pub options: Options,
     pub root: Root,
@@ -227,8 +230,13 @@ impl<'a> Runner<'a> {
     fn rehearse(&mut self, bench: &Bench, stage: &Stage) {
         let system = self.suite.cases[typical_case(stage, self.suite)].conversation.system();
         let conversation = system.iter().cloned().chain([Message::new(Role::User, "Hello")]).collect();
-        let options =
-            Options { strategy: Strategy::Auto, max_tokens: 1, fresh: true, ..self.rig.options.clone() };
+        let options = Options {
+            strategy: Strategy::Auto,
+            max_tokens: 1,
+            fresh: true,
+            is_rehearsal: true,
+            ..self.rig.options.clone()
+        };
         _ = self.router.answer(&bench.toolbox, &Request { conversation, options }, Control::new(interrupt()));
     }
 
