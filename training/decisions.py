@@ -21,6 +21,8 @@ class Decision:
     suspects: tuple[str, ...] = ()
     # The tools to appraise. With a call, its tool is the first.
     candidates: tuple[Tool, ...] = ()
+    # What retrieval's score will add to the log-odds in the product, where the model must make up for that.
+    lift: float = 0.0
 
     def among(self, rivals: list[str], disguise: Disguise) -> "Decision":
         """The decision between its own tool and `rivals`, as the model sees it."""

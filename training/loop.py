@@ -32,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser, steps: int, rate: float) -> Non
     parser.add_argument("--out", type=Path, required=True, help="the adapter; a run resumes from OUT.state")
     parser.add_argument("--start", type=Path, help="an adapter to train on from")
     parser.add_argument("--steps", type=int, default=steps)
-    parser.add_argument("--minutes", type=float, help="end within this time, decaying the rate sooner")
+    parser.add_argument("--minutes", type=float, help="end within this time, resumed runs included")
     parser.add_argument("--rate", type=float, default=rate, help="the peak learning rate")
     parser.add_argument("--seed", type=int, default=0)
 
@@ -49,15 +49,18 @@ def train(
     """Trains `lora` in place. A step's batch depends only on the seed and the step's number."""
     weights = [tensor.requires_grad_() for tensor in lora.values()]
     optimizer = torch.optim.AdamW(weights, args.rate, betas=(0.9, 0.98), weight_decay=0.01, fused=True)
-    checkpoint, step = args.out.with_name(f"{args.out.name}.state"), 0
+    checkpoint, step, seconds = args.out.with_name(f"{args.out.name}.state"), 0, 0.0
     if checkpoint.exists():
-        saved, moments, step = torch.load(checkpoint, args.device)
+        saved, moments, step, seconds = torch.load(checkpoint, args.device)
         for name, tensor in lora.items():
             tensor.data.copy_(saved[name])
         optimizer.load_state_dict(moments)
         print(f"resuming after step {step}", flush=True)
-    began, resumed_at = time.monotonic(), step / args.steps
-    progress, recent = resumed_at, []
+
+    def share_done() -> float:
+        return float(max(step / args.steps, seconds / (60 * args.minutes) if args.minutes else 0))
+
+    began, progress, recent = time.monotonic() - seconds, share_done(), []
     while progress < 1:
         step += 1
         loss, figures = objective(step, random.Random(f"{args.seed} step {step}"))
@@ -70,15 +73,14 @@ def train(
         optimizer.zero_grad()
         recent.append(figures)
         seconds = time.monotonic() - began
-        by_clock = resumed_at + (1 - resumed_at) * seconds / (60 * args.minutes) if args.minutes else 0
-        progress = max(step / args.steps, by_clock)
+        progress = share_done()
         if step % CHECKPOINT_STEPS == 0 or progress >= 1:
             means = ", ".join(
                 f"{key} {sum(each[key] for each in recent) / len(recent):.3g}" for key in figures
             )
-            print(f"step {step}, {min(progress, 1):.0%}, {seconds:.0f} s: {means}", flush=True)
             recent = []
             with replacing(checkpoint) as partial:
-                torch.save((lora, optimizer.state_dict(), step), partial)
+                torch.save((lora, optimizer.state_dict(), step, seconds), partial)
             save(args.out)
+            print(f"step {step}, {min(progress, 1):.0%}, {seconds:.0f} s: {means}", flush=True)
     save(args.out)

@@ -43,8 +43,9 @@ MAX_TRIES = 500
 
 
 class Mix:
-    def __init__(self, catalogs: list[Catalog], ranker: Ranker, seed: int) -> None:
-        self.catalogs, self.ranker, self.seed = catalogs, ranker, seed
+    def __init__(self, catalogs: list[Catalog], ranker: Ranker, seed: int, per_folder: int = 0) -> None:
+        """`per_folder`, if given, is how many catalogs of each folder a round takes."""
+        self.catalogs, self.ranker, self.seed, self.per_folder = catalogs, ranker, seed, per_folder
         self.remarks = [case for each in catalogs if each.group == "remarks" for case in each.cases]
         self.variations = {c: Variations(c) for c in catalogs if c.group in MADE_FROM["variations"]}
         self.dialogues = {c: Dialogues(c) for c in catalogs if c.group in MADE_FROM["dialogues"]}
@@ -71,7 +72,7 @@ class Mix:
         for group in sorted({each.group for each in self.catalogs if each.tools}):
             members = [each for each in self.catalogs if each.group == group and each.tools and each.cases]
             random.Random(f"{self.seed} {group}").shuffle(members)
-            count = min(CATALOGS_PER_ROUND.get(group, len(members)), len(members))
+            count = min(self.per_folder or CATALOGS_PER_ROUND.get(group, len(members)), len(members))
             for at in range(number * count, (number + 1) * count):
                 catalog = members[at % len(members)]
                 self.disguises[catalog] = disguised(

@@ -2,7 +2,7 @@
 
 import argparse
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ COMMON_TOKENS, SAMPLED_TOKENS = 6000, 1500
 
 def choice_loss(decision: Decision, odds: Tensor) -> Tensor:
     """Half for each appraisal on its own, and half for the contest between them and "no call"."""
+    odds = odds + decision.lift
     if decision.call:
         alone = F.softplus(-odds[0]) + RIVAL_WEIGHT * F.softplus(odds[1:]).sum()
     else:
@@ -62,6 +63,25 @@ def thinned(gradient: Tensor, floor: float, rng: random.Random) -> Tensor:
     return gradient / chance if rng.random() < chance else torch.zeros_like(gradient)
 
 
+def train(
+    args: argparse.Namespace, routing: Router, draw: Callable[[int, random.Random], list[Decision]]
+) -> None:
+    """Trains the adapter of `routing` on the batch that `draw` gives for each step."""
+    floor = SMALL_ERROR * CHOICE_WEIGHT * float(routing.calling.square().sum().sqrt()) / args.batch
+
+    def objective(step: int, rng: random.Random) -> tuple[Tensor, dict[str, float]]:
+        batch, computed = draw(step, rng), routing.parts.computed_tokens
+        gaps = [rng.randrange(2000) if rng.random() < 0.3 else 0 for _ in batch]
+        readings = routing.read(batch, gaps, lambda gradient: thinned(gradient, floor, rng))
+        choice = torch.stack([choice_loss(each, read.odds) for each, read in zip(batch, readings)]).mean()
+        arguments = arguments_loss(routing, batch, readings, rng) / len(batch)
+        figures = {"choice": choice.item(), "arguments": arguments.item()}
+        figures["tokens of new parts"] = routing.parts.computed_tokens - computed
+        return CHOICE_WEIGHT * choice + arguments, figures
+
+    loop.train(args, routing.model.lora, objective, routing.model.save_adapter)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     router.add_options(parser)
@@ -74,19 +94,7 @@ def main(argv: list[str] | None = None) -> None:
     routing = Router(args.model, args.tokenizer, args.cache, args.device)
     if args.start:
         routing.model.load_adapter(args.start)
-    floor = SMALL_ERROR * CHOICE_WEIGHT * float(routing.calling.square().sum().sqrt()) / args.batch
-
-    def objective(step: int, rng: random.Random) -> tuple[Tensor, dict[str, float]]:
-        batch, computed = mix.batch(step, args.batch, rng), routing.parts.computed_tokens
-        gaps = [rng.randrange(2000) if rng.random() < 0.3 else 0 for _ in batch]
-        readings = routing.read(batch, gaps, lambda gradient: thinned(gradient, floor, rng))
-        choice = torch.stack([choice_loss(each, read.odds) for each, read in zip(batch, readings)]).mean()
-        arguments = arguments_loss(routing, batch, readings, rng) / len(batch)
-        figures = {"choice": choice.item(), "arguments": arguments.item()}
-        figures["tokens of new parts"] = routing.parts.computed_tokens - computed
-        return CHOICE_WEIGHT * choice + arguments, figures
-
-    loop.train(args, routing.model.lora, objective, routing.model.save_adapter)
+    train(args, routing, lambda step, rng: mix.batch(step, args.batch, rng))
 
 
 if __name__ == "__main__":

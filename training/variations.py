@@ -44,24 +44,30 @@ class Order:
     system: str
 
 
+def leading_verbs(catalog: Catalog) -> set[str]:
+    return {word for tool in catalog.tools.values() for word in words(tool["description"])[:1]} - NOT_VERBS
+
+
+def imperatives(plain: list[Order], verbs: set[str]) -> list[Order]:
+    """The short orders that start with one of `verbs`, worded to fit into a template."""
+    return [
+        replace(order, text=order.text[0].lower() + order.text[1:].rstrip(".!"))
+        for order in plain
+        if order.text.split()[0].lower() in verbs
+        and len(order.text.split()) <= 13
+        and not re.search(r"[?:]|\. |, ", order.text)
+    ]
+
+
 class Variations:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        verbs = {
-            word for tool in catalog.tools.values() for word in words(tool["description"])[:1]
-        } - NOT_VERBS
         self.plain = [
             Order(case.turns[0].text, case.single, case.system)
             for case in catalog.cases
             if case.single and case.single.complete and len(case.turns) == 2
         ]
-        self.orders = [
-            replace(order, text=order.text[0].lower() + order.text[1:].rstrip(".!"))
-            for order in self.plain
-            if order.text.split()[0].lower() in verbs
-            and len(order.text.split()) <= 13
-            and not re.search(r"[?:]|\. |, ", order.text)
-        ]
+        self.orders = imperatives(self.plain, leading_verbs(catalog))
         self.actions = [order for order in self.orders if order.text.split()[0] not in READING_VERBS]
 
     def draw(self, rng: random.Random) -> Decision | None:

@@ -60,6 +60,9 @@ pub struct Config {
     /// The embedding model, by name
     #[arg(long, global = true, value_name = "NAME", env = "SHORTLIST_EMBEDDER")]
     pub embedder: Option<String>,
+    /// A folder of adapters that were trained on your tools, to use in place of the shipped ones
+    #[arg(long, global = true, value_name = "DIR", env = "SHORTLIST_ADAPTER")]
+    pub adapter: Option<PathBuf>,
     /// What the prompt lists [default: auto]
     #[arg(long, global = true, env = "SHORTLIST_STRATEGY")]
     pub strategy: Option<Strategy>,
@@ -161,8 +164,13 @@ impl Config {
             &mut config.mcp.files,
         ];
         let (serve, upstream) = (&mut config.serve, &mut config.upstream);
-        let singles =
-            [&mut config.sysfs_root, &mut upstream.key_file, &mut serve.api_key_file, &mut serve.log];
+        let singles = [
+            &mut config.adapter,
+            &mut config.sysfs_root,
+            &mut upstream.key_file,
+            &mut serve.api_key_file,
+            &mut serve.log,
+        ];
         let files = lists.into_iter().flatten().chain(singles.into_iter().flatten());
         let located = |path: &Path| folder.join(paths::expand_home(path));
         files.for_each(|path| *path = located(path));
@@ -186,6 +194,7 @@ impl Config {
             toolset: self.toolset.or(file.toolset),
             model: list_or(self.model, file.model),
             embedder: self.embedder.or(file.embedder),
+            adapter: self.adapter.or(file.adapter),
             strategy: self.strategy.or(file.strategy),
             budget: self.budget.or(file.budget),
             top_k: list_or(self.top_k, file.top_k),

@@ -24,7 +24,7 @@ use crate::machine::budget::Budget;
 use crate::machine::measure::{self, Meter};
 use crate::machine::scheduling;
 use crate::mcp::Pool;
-use crate::models::{self, Llm};
+use crate::models::{self, Llm, Trained};
 use crate::policy::{Examples, OverlayFiles, Policy, Thresholds, ValueLists};
 use crate::retrieval::{Embedder, Fusion};
 use crate::router::{Indexer, Options, Planner, Router, Strategy};
@@ -72,7 +72,9 @@ impl Config {
     }
 
     pub fn indexer(&self) -> Result<Indexer> {
+        let trained = self.trained()?;
         let policy = Policy {
+            trained_on: trained.as_ref().and_then(|trained| trained.catalog.clone()),
             scopes: self.scopes.clone(),
             toolset: self.toolset.clone(),
             examples: Examples::load(&self.examples)?,
@@ -81,9 +83,11 @@ impl Config {
             thresholds: Thresholds::default().with(&self.min_confidence),
             phrases: self.serve.phrases.clone(),
         };
-        let embedder = match self.script {
-            Some(_) => Embedder::hashed(),
-            None => Embedder::load(&models::embedder(self.embedder.as_deref())?)?,
+        let files = || models::embedder(self.embedder.as_deref());
+        let embedder = match (&self.script, trained) {
+            (Some(_), _) => Embedder::hashed(),
+            (None, Some(trained)) => Embedder::load(&trained.on_embedder(files()?)?)?,
+            (None, None) => Embedder::load(&files()?)?,
         };
         Ok(Indexer::new(embedder, policy))
     }
@@ -99,8 +103,11 @@ impl Config {
     }
 
     /// Whether the hardware calls for the larger default model. Free memory plays no part, and on a
-    /// Jetson nor does whether CUDA came up this time.
+    /// Jetson nor does whether CUDA came up this time. With `--adapter` the smaller one stays the default.
     pub fn is_accelerated(&self, device: &Device) -> bool {
+        if self.adapter.is_some() {
+            return false;
+        }
         let root = self.root();
         let on_jetson =
             cfg!(feature = "cuda") && self.device != Some(DeviceChoice::Cpu) && board::is_jetson(&root);
@@ -113,7 +120,27 @@ impl Config {
 
     /// The language model, pulled if it is missing.
     pub fn llm(&self, device: &Device) -> Result<Llm> {
-        models::llm(self.model_name()?, self.is_accelerated(device))
+        self.named_llm(self.model_name()?, device)
+    }
+
+    /// The language model of a name or a file, with the routing adapter of `--adapter`.
+    pub fn named_llm(&self, spec: Option<&str>, device: &Device) -> Result<Llm> {
+        let (trained, llm) = (self.trained()?, models::llm(spec, self.is_accelerated(device))?);
+        match trained {
+            Some(trained) => trained.on_llm(llm),
+            None => Ok(llm),
+        }
+    }
+
+    pub fn trained(&self) -> Result<Option<Trained>> {
+        self.adapter.as_deref().map(Trained::read).transpose()
+    }
+
+    /// The same tools and examples, with `model`, the default embedder, and their shipped adapters.
+    pub fn for_training(&self, model: &str) -> Self {
+        let mut config = self.clone();
+        (config.model, config.embedder, config.adapter) = (vec![model.into()], None, None);
+        config
     }
 
     /// Reads the model's vocabulary, but not its weights. `budget` stands in for the model's own default.

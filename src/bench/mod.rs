@@ -10,6 +10,7 @@ mod case;
 mod faults;
 pub mod figures;
 pub mod import;
+pub mod label;
 pub mod plan;
 mod progress;
 pub mod ranking;

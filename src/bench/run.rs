@@ -85,7 +85,7 @@ pub struct Rig {
     pub root: Root,
     pub thresholds: Vec<Threshold>,
     pub value_files: Vec<PathBuf>,
-    /// The limits on memory and context that the user set, by name.
+    /// The limits on memory and context that the user set, and the checksums of `--adapter`, by name.
     pub limits: BTreeMap<String, serde_json::Value>,
 }
 

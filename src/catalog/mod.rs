@@ -114,6 +114,14 @@ impl Catalog {
         self.digest
     }
 
+    /// Changes whenever a tool's definition does, but not with its examples or the order.
+    pub fn definitions_digest(&self) -> Digest {
+        let mut digests: Vec<_> =
+            self.tools.iter().map(|tool| tool.with_examples(Vec::new()).digest.0).collect();
+        digests.sort_unstable();
+        Digest::of(digests)
+    }
+
     /// What was skipped or repaired while loading.
     pub fn warnings(&self) -> &[String] {
         &self.warnings

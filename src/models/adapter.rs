@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use crate::base::digest::Digest;
@@ -24,7 +24,7 @@ pub struct Adapter {
 }
 
 /// The weights of a tool's logit against "no call", which `training/calibrate.py` fits for one adapter.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Calibration {
     /// Of the model's log-odds that the tool is called next.

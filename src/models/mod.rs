@@ -14,6 +14,7 @@ mod manifest;
 mod quantize;
 mod safetensors;
 mod store;
+mod trained;
 mod vocabulary;
 
 use std::fs::{self, File};
@@ -28,6 +29,7 @@ pub use backend::{backend, last_llama_error};
 use hub::Hub;
 use manifest::{LlmSettings, PinnedFile};
 pub use manifest::{Manifest, manifests};
+pub use trained::Trained;
 
 /// The embedder used when none is named.
 pub const DEFAULT_EMBEDDER: &str = "all-MiniLM-L6-v2";

@@ -25,6 +25,9 @@ pub use self::values::{Grounding, ValueLists, Values};
 
 use crate::catalog::Catalog;
 
+const CHANGED_SINCE_TRAINING: &str = "the tools are not those that --adapter was trained on; new and changed \
+    ones work untrained until you train again";
+
 #[derive(Default)]
 pub struct Policy {
     pub scopes: Scopes,
@@ -35,6 +38,8 @@ pub struct Policy {
     pub values: std::sync::Arc<ValueLists>,
     pub thresholds: Thresholds,
     pub phrases: Vec<Phrase>,
+    /// The digest of the tools that the adapters of `--adapter` were trained on.
+    pub trained_on: Option<String>,
 }
 
 impl Policy {
@@ -47,6 +52,10 @@ impl Policy {
         warnings.extend(self.thresholds.warnings(catalog));
         for phrase in self.phrases.iter().filter(|phrase| matches!(phrase.call_in(catalog), Ok(None))) {
             warnings.push(format!("a phrase calls `{}`, which is not a served tool", phrase.call));
+        }
+        if self.trained_on.as_ref().is_some_and(|digest| *digest != catalog.definitions_digest().to_string())
+        {
+            warnings.push(CHANGED_SINCE_TRAINING.into());
         }
         warnings
     }

@@ -12,7 +12,7 @@ const MAX_PASSAGE_BYTES: usize = 1000;
 const MAX_PARAMETER_DEPTH: usize = 6;
 
 /// The texts whose mean vector stands for the tool: its purpose, and the same with its parameters.
-pub(super) fn passages(tool: &Tool) -> Vec<String> {
+pub fn passages(tool: &Tool) -> Vec<String> {
     let purpose = format!("{}: {}", spoken(&tool.name), head(tool.description.trim(), MAX_PASSAGE_BYTES));
     let mut detail = purpose.clone();
     parameters(&tool.schema, MAX_PARAMETER_DEPTH, &mut |part, text| {

@@ -21,6 +21,7 @@ mod vectors;
 mod words;
 
 pub use self::cache::{Persist, VectorCache};
+pub use self::document::passages;
 pub use self::embedder::Embedder;
 pub use self::fusion::Fusion;
 pub use self::index::Index;

@@ -22,7 +22,7 @@ use crate::bench::summary::Summary;
 use crate::bench::trial::{Arm, Outcome};
 use crate::catalog::Catalog;
 use crate::llm::EngineSettings;
-use crate::models::{self, Llm};
+use crate::models::Llm;
 use crate::router::{Options, Strategy};
 
 const DEFAULT_SIZES: [usize; 6] = [5, 10, 25, 50, 100, usize::MAX];
@@ -220,6 +220,7 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
     let sizes =
         [("memory", config.memory), ("reserve", config.reserve), ("prefix_cache", config.prefix_cache)];
     let sizes = sizes.map(|(name, size)| (name.into(), size.map(|size| size.as_u64()).into()));
+    let adapter = config.trained()?.map(|trained| ("adapter".into(), serde_json::json!(trained.checksums())));
     Ok(Rig {
         llms: if needs_models { llms(config)? } else { Vec::new() },
         indexer: config.indexer()?,
@@ -227,7 +228,11 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
         root: config.root(),
         thresholds: config.min_confidence.clone(),
         value_files: config.values.clone(),
-        limits: sizes.into_iter().chain([("ctx".into(), serde_json::json!(config.ctx))]).collect(),
+        limits: sizes
+            .into_iter()
+            .chain([("ctx".into(), serde_json::json!(config.ctx))])
+            .chain(adapter)
+            .collect(),
     })
 }
 
@@ -238,7 +243,7 @@ fn llms(config: &Config) -> Result<Vec<(Llm, EngineSettings)>> {
     let named = config.model.iter().map(|spec| Some(spec.as_str()));
     let mut llms = Vec::<(Llm, _)>::new();
     for spec in named.chain(config.model.is_empty().then_some(None)) {
-        let mut llm = models::llm(spec, config.is_accelerated(&device))?;
+        let mut llm = config.named_llm(spec, &device)?;
         if llms.iter().any(|(other, _)| other.name == llm.name) {
             llm.name = format!("{} ({})", llm.name, llms.len() + 1);
         }

@@ -210,11 +210,23 @@ fn find_models(
     let embedder = config.embedder.as_deref().unwrap_or(models::DEFAULT_EMBEDDER);
     let llm = pulled(name, models::pulled_llm(Some(name), false), problems);
     let files = pulled(embedder, models::pulled_embedder(Some(embedder)), problems);
+    if let Err(error) = check_adapter(config, llm.clone(), files.clone()) {
+        problems.push(Problem::new(format!("{error:#}"), "see docs/training.md"));
+    }
     let found = [
         Model { role: "llm", name: name.into(), path: llm.as_ref().map(|llm| llm.path.clone()) },
         Model { role: "embedder", name: embedder.into(), path: files.map(|files| files.weights) },
     ];
     Ok((llm, found))
+}
+
+/// Whether `--adapter` is whole, and fits those of the models that are pulled.
+fn check_adapter(config: &Config, llm: Option<Llm>, files: Option<models::EmbedderFiles>) -> Result<()> {
+    let Some(trained) = config.trained()? else { return Ok(()) };
+    let router = llm.map(|llm| trained.on_llm(llm)).transpose()?.and_then(|llm| llm.adapter);
+    let retriever =
+        files.map(|files| trained.on_embedder(files)).transpose()?.and_then(|files| files.adapter);
+    router.iter().chain(&retriever).try_for_each(|adapter| adapter.read().map(drop))
 }
 
 fn pulled<T>(name: &str, found: Result<Option<T>>, problems: &mut Vec<Problem>) -> Option<T> {

@@ -15,6 +15,7 @@ mod models;
 mod search;
 mod setup;
 mod table;
+mod training;
 mod tune;
 
 use std::io;
@@ -76,6 +77,9 @@ enum Command {
     Man(manual::Man),
     /// Print a shell's completion script
     Completions(manual::Completions),
+    /// For `scripts/train`: its inputs and its verdict
+    #[command(subcommand, hide = true)]
+    Training(training::TrainingCommand),
 }
 
 /// Runs the command that the process's arguments name.
@@ -106,6 +110,7 @@ impl Cli {
             Command::Search(search) => search.run(&config),
             Command::Check(check) => check.run(&config),
             Command::Examples(examples) => examples.run(&config),
+            Command::Training(training) => training.run(&config),
             Command::Doctor(doctor) => doctor.run(&config),
             Command::Tune(tune) => tune.run(&config),
             Command::Man(man) => man.run(Self::definition()),
