@@ -13,6 +13,7 @@ mod faults;
 pub mod figures;
 pub mod gates;
 pub mod import;
+pub mod label;
 pub mod limits;
 pub mod plan;
 mod progress;

@@ -24,7 +24,7 @@ use crate::bench::trial::Arm;
 use crate::callers::FallbackSettings;
 use crate::catalog::Catalog;
 use crate::llm::EngineSettings;
-use crate::models::{self, Llm};
+use crate::models::Llm;
 use crate::router::{Options, Strategy};
 
 const DEFAULT_SIZES: [usize; 6] = [5, 10, 25, 50, 100, usize::MAX];
@@ -242,6 +242,7 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
         [("memory", config.memory), ("reserve", config.reserve), ("prefix_cache", config.prefix_cache)];
     let sizes = sizes.map(|(name, size)| (name.into(), size.map(|size| size.as_u64()).into()));
     let mut fallbacks = BTreeMap::new();
+    let adapter = config.trained()?.map(|trained| ("adapter".into(), serde_json::json!(trained.checksums())));
     Ok(Rig {
         llms: if needs_models { llms(config, &mut fallbacks)? } else { Vec::new() },
         fallbacks,
@@ -250,7 +251,11 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
         root: config.root(),
         thresholds: config.min_confidence.clone(),
         value_files: config.values.clone(),
-        limits: sizes.into_iter().chain([("ctx".into(), serde_json::json!(config.ctx))]).collect(),
+        limits: sizes
+            .into_iter()
+            .chain([("ctx".into(), serde_json::json!(config.ctx))])
+            .chain(adapter)
+            .collect(),
     })
 }
 
@@ -264,7 +269,7 @@ fn llms(
     let named = config.model.iter().map(|spec| Some(spec.as_str()));
     let mut llms = Vec::<(Llm, _)>::new();
     for spec in named.chain(config.model.is_empty().then_some(None)) {
-        let mut llm = models::llm(spec, config.is_accelerated(&device))?;
+        let mut llm = config.named_llm(spec, &device)?;
         if llms.iter().any(|(other, _)| other.name == llm.name) {
             llm.name = format!("{} ({})", llm.name, llms.len() + 1);
         }
