@@ -17,7 +17,7 @@ use crate::chat::Conversation;
 use crate::llm::ToolDefinition;
 use crate::router::{
     Caller, Control, Hashes, Menu, Offer, Prefix, Profile, Proposal, ProposedCall, RouteError, Task,
-    TokenCounter, TunedFor, ValueProbabilities,
+    TokenCounter, ValueProbabilities,
 };
 
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
@@ -59,7 +59,7 @@ impl Scripted {
             is_remote: false,
             has_confidence: true,
             has_fallback: false,
-            tuned_for: TunedFor::Nothing,
+            is_tuned: false,
             hashes: Hashes::default(),
         };
         Ok(Self {

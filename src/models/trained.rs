@@ -22,9 +22,6 @@ const MAX_ADAPTER_BYTES: u64 = 256 << 20;
 pub struct Trained {
     /// The digest of the tools that they were trained on. The trainer leaves it out while it works.
     pub catalog: Option<String>,
-    /// The routing adapter has learnt later turns too, so it takes them from the vote.
-    #[serde(default)]
-    every_turn: bool,
     model: Tuning,
     embedder: Tuning,
     #[serde(skip)]
@@ -67,7 +64,7 @@ impl Trained {
             .filter(|base| base.llm.is_some())
             .is_some_and(|base| llm.path == base.weights() || llm.has_weights_of(base));
         let adapter = Some(self.adapter(&self.model, is_base, &llm.name)?);
-        Ok(Llm { adapter, judge: llm.judge.filter(|_| !self.every_turn), ..llm })
+        Ok(Llm { adapter, ..llm })
     }
 
     /// `files` with the trained retrieval adapter. Another embedder is refused.
@@ -98,26 +95,5 @@ impl Trained {
         };
         let bytes = read().with_context(|| format!("cannot read the adapter {}", path.display()))?;
         Ok(Adapter { file: path.display().to_string(), bytes: Cow::Owned(bytes), ..adapter.clone() })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::models::llm;
-
-    #[test]
-    fn an_adapter_that_has_learnt_later_turns_displaces_the_judge() {
-        let (folder, granite) = (tempfile::tempdir().unwrap(), &manifests()[0]);
-        let adapter = json!({"file": FILE, "sha256": ""});
-        let tuning = json!({"name": granite.name, "revision": granite.revision, "adapter": adapter});
-        for every_turn in [false, true] {
-            let file = json!({"version": 1, "every_turn": every_turn, "model": tuning, "embedder": tuning});
-            fs::write(folder.path().join(FILE), file.to_string()).unwrap();
-            let tuned = Trained::read(folder.path()).unwrap().on_llm(llm(None, false).unwrap()).unwrap();
-            assert_eq!(tuned.judge.is_none(), every_turn);
-        }
     }
 }

@@ -51,27 +51,13 @@ pub struct Profile {
     pub has_confidence: bool,
     /// A larger model takes what it is unsure of. A pick from a list has no confidence, so `auto` gives it none.
     pub has_fallback: bool,
-    pub tuned_for: TunedFor,
+    /// It has a routing adapter. That sees one tool at a time, so `auto` never gives it a list.
+    pub is_tuned: bool,
     /// Those of its own files.
     pub hashes: Hashes,
 }
 
-/// The requests that a caller answers with a routing adapter. An adapter sees one tool at a time, so `auto`
-/// never gives it a list.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum TunedFor {
-    Nothing,
-    /// Those that open a conversation. A judge's vote takes the later ones.
-    Openings,
-    Everything,
-}
-
 impl Profile {
-    pub fn is_tuned_for(&self, conversation: &Conversation) -> bool {
-        self.tuned_for == TunedFor::Everything
-            || self.tuned_for == TunedFor::Openings && conversation.is_opening()
-    }
-
     /// A reply that cannot be used is the fault of the server that gave it, if there is one.
     pub(super) fn blame(&self, error: RouteError) -> RouteError {
         match error {

@@ -39,7 +39,7 @@ pub fn choose(task: &Task, caller: &Profile) -> Result<(Offer, Strategy), RouteE
     Ok(match task.options.strategy {
         Strategy::Full => (Offer::Full(planner.whole(task.catalog())?), Strategy::Full),
         Strategy::Auto
-            if !caller.is_tuned_for(task.conversation)
+            if !caller.is_tuned
                 && !caller.has_fallback
                 && fits_whole(planner, task.toolbox, task.options)? =>
         {

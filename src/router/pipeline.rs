@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::admit::{Rules, admit};
-use super::caller::{Caller, Profile, Proposal, TunedFor};
+use super::caller::{Caller, Profile, Proposal};
 use super::claims::ClaimFilter;
 use super::error::RouteError;
 use super::menu::Offer;
@@ -37,7 +37,7 @@ const MIN_RANKED: usize = 8;
 pub enum Warm {
     FullList,
     Tool(usize),
-    /// A tool as later turns meet it, for a caller that is tuned only for openings.
+    /// A tool in a tuned model's own template, where its stock weights read earlier turns and results.
     ToolInConversation(usize),
 }
 
@@ -254,10 +254,10 @@ impl Router {
         let is_listed = options.strategy == Strategy::Auto
             && !self.profile().has_fallback
             && offer::fits_whole(&self.planner, toolbox, options)?;
-        let kinds: &[fn(usize) -> Warm] = match (self.profile().tuned_for, is_listed) {
+        let kinds: &[fn(usize) -> Warm] = match (self.profile().is_tuned, is_listed) {
             _ if matches!(options.strategy, Strategy::Menu | Strategy::Full) => &[],
-            (TunedFor::Nothing, true) => &[],
-            (TunedFor::Openings, false) => &[Warm::Tool, Warm::ToolInConversation],
+            (false, true) => &[],
+            (true, _) => &[Warm::Tool, Warm::ToolInConversation],
             _ => &[Warm::Tool],
         };
         Ok(kinds.iter().flat_map(|kind| tools.iter().copied().map(kind)).collect())

@@ -15,7 +15,6 @@ EXAMPLE = "example"
 # A longer conversation would take minutes and gigabytes in one step.
 MAX_CASE_CHARS = 12_000
 HELD_BACK_SHARE, MAX_HELD_BACK = 0.15, 200
-MIN_LATER_TURNS = 50
 FAULTS_SHOWN = 5
 
 
@@ -33,10 +32,6 @@ class Lesson:
     @property
     def case(self) -> Case:
         return Case(self.tag, self.system, (*self.turns, calling(self.calls)))
-
-    @property
-    def is_later_turn(self) -> bool:
-        return sum(turn.kind == "user" for turn in self.turns) > 1
 
     @property
     def wording(self) -> str:
@@ -82,11 +77,6 @@ def from_examples(product: Product) -> list[Lesson]:
         for text in tool["examples"]
     )
     return list(_lessons(lines, "the examples"))
-
-
-def teach_later_turns(lessons: Iterable[Lesson]) -> bool:
-    """Whether these are enough for the router to take later turns from the vote."""
-    return sum(each.is_later_turn for each in lessons) >= MIN_LATER_TURNS
 
 
 def from_suite(product: Product, path: Path) -> list[Lesson]:

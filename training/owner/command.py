@@ -87,15 +87,15 @@ def train(options: argparse.Namespace, work: Path) -> str:
     from . import stages
 
     stages.train(product, learnt, options, folder)
-    trained, every_turn = (folder / ROUTER, folder / RETRIEVER), cases.teach_later_turns(learnt)
+    trained = folder / ROUTER, folder / RETRIEVER
     if not (folder / "before.jsonl").exists():
         write_lines(folder / "before.jsonl", answers(product, learnt, held_file, None))
     before = [json.loads(line) for line in (folder / "before.jsonl").read_bytes().splitlines()]
-    result = publish(folder / "result", export, *trained, every_turn=every_turn)
+    result = publish(folder / "result", export, *trained)
     after = answers(product, learnt, held_file, result)
     write_lines(folder / "after.jsonl", after)
     text = verdict(before, after, sum(not each.calls for each in held))
-    publish(options.out, export, *trained, catalog=export["catalog"], every_turn=every_turn)
+    publish(options.out, export, *trained, catalog=export["catalog"])
     write_text(options.out / "verdict.txt", text + "\n")
     return text
 

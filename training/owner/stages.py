@@ -15,7 +15,7 @@ from ..mix import Mix
 from ..ranking import Ranker
 from ..router import Router
 from . import batches, retriever
-from .cases import Lesson, teach_later_turns
+from .cases import Lesson
 from .product import Product, Refusal
 from .result import RETRIEVER, ROUTER, publish
 
@@ -54,8 +54,6 @@ def train(product: Product, lessons: Sequence[Lesson], options: argparse.Namespa
     print("training the router; each tool that it meets for the first time takes a moment")
     routing = Router(Path(llm["weights"]), tokenizer, options.cache, device)
     routing.model.load_adapter(Path(llm["start"]))
-    if not teach_later_turns(lessons):
-        lessons = [each for each in lessons if not each.is_later_turn] or lessons
     settings = run(ROUTER, batches.default_steps(lessons), batches.RATE, 1 - RETRIEVER_SHARE)
     halfway = publish(folder / "halfway", product.export, Path(llm["start"]), folder / RETRIEVER)
     with product.searching(halfway) as search:

@@ -1,6 +1,6 @@
 //! A model that runs on this device, through llama.cpp.
 //!
-//! It appraises tools one at a time in `tuned` where its routing adapter applies, and otherwise in `vote`. In
+//! It appraises tools one at a time in `tuned` if it has a routing adapter, and otherwise in `vote`. In
 //! `listed` it picks from a list. All of them decode through a `Session`.
 
 mod choice;
@@ -25,7 +25,6 @@ use crate::machine::measure::Meter;
 use crate::models::{Calibration, Llm};
 use crate::router::{
     Caller, Control, Hashes, Offer, Planner, Profile, Proposal, RouteError, Router, Task, ToolChoice,
-    TunedFor,
 };
 
 pub struct Local {
@@ -53,11 +52,6 @@ impl Local {
         let judge = Judge::of(llm)?;
         let (model, device) = (llm.name.clone(), settings.device.to_string());
         let calibration = llm.adapter.as_ref().map(|adapter| adapter.calibration);
-        let tuned_for = match (calibration, judge.is_calibrated()) {
-            (None, _) => TunedFor::Nothing,
-            (Some(_), true) => TunedFor::Openings,
-            (Some(_), false) => TunedFor::Everything,
-        };
         let has_confidence = calibration.is_some() || judge.is_calibrated();
         let hashes = Hashes::of_llm(llm)?;
         let profile = Profile {
@@ -66,15 +60,10 @@ impl Local {
             is_remote: false,
             has_confidence,
             has_fallback: false,
-            tuned_for,
+            is_tuned: calibration.is_some(),
             hashes,
         };
         Ok(Self { engine: Engine::load(llm, settings)?, judge, calibration, profile })
-    }
-
-    /// The adapter's calibration, if the adapter answers this task.
-    fn tuning(&self, task: &Task) -> Option<Calibration> {
-        self.calibration.filter(|_| self.profile.is_tuned_for(task.conversation))
     }
 }
 
@@ -84,7 +73,7 @@ impl Caller for Local {
     }
 
     fn propose(&mut self, task: &Task, offer: &Offer, control: &mut Control) -> Result<Proposal, RouteError> {
-        let tuning = self.tuning(task);
+        let tuning = self.calibration;
         let mut session = Session::new(&mut self.engine, &self.judge, task, control);
         let mut calls = match (offer, &tuning) {
             (Offer::Named(menu), Some(_)) => tuned::call(&mut session, menu.entries[0].tool)?,
@@ -114,10 +103,10 @@ impl Caller for Local {
 
     fn warm(&mut self, task: &Task, offer: &Offer, cancel: &Cancel) -> Result<usize, RouteError> {
         let lane = if matches!(offer, Offer::Full(_)) { Lane::Full } else { Lane::Short };
-        let (mut control, tuning) = (Control::new(cancel), self.tuning(task));
+        let mut control = Control::new(cancel);
         let mut session = Session::new(&mut self.engine, &self.judge, task, &mut control);
         let Some(menu) = offer.menu() else { return Ok(0) };
-        if let (Offer::Named(_), Some(_)) = (offer, tuning) {
+        if matches!(offer, Offer::Named(_)) && self.profile.is_tuned && task.conversation.is_opening() {
             return tuned::warm(&mut session, menu.entries[0].tool);
         }
         listed::refuse_huge(&session, menu, lane)?;

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::choice::{Candidates, Choice, Entrant, Step};
 use super::session::{MAX_CALLS, Session, recent_words};
 use crate::chat::{Call, Conversation, Message, Role};
-use crate::llm::{MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
+use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
 use crate::models::Calibration;
 use crate::router::{Menu, ProposedCall, RouteError, Strategy, ValueProbabilities};
 
@@ -192,7 +192,27 @@ fn decode_call(
     session.note_loosened(tool);
     odds.retain(|key, _| form.unlisted.contains(&key.as_str()));
     let (name, odds) = (form.name.into(), ValueProbabilities::Tuned(odds));
-    Ok(Some((ProposedCall { name, arguments, odds, ..ProposedCall::default() }, another_follows)))
+    let call = ProposedCall { name, arguments, odds, ..ProposedCall::default() };
+    if !draws_on_earlier_turns(&call, &form.schema, conversation) {
+        return Ok(Some((call, another_follows)));
+    }
+    // The adapter misreads values from earlier turns far more often than the stock weights do.
+    let again = session.decode(conversation, &session.task.alone(tool)?, Lane::Short, Some(Gate::Open))?;
+    Ok(again.calls.into_iter().next().map(|call| (call, another_follows)))
+}
+
+/// Whether this first call of a reply, in a later turn, lacks a value or has free text that the request does not hold.
+fn draws_on_earlier_turns(call: &ProposedCall, schema: &Value, conversation: &Conversation) -> bool {
+    if conversation.is_opening() || conversation.last().is_some_and(|last| last.role == Role::Assistant) {
+        return false;
+    }
+    let request = conversation.request().unwrap_or_default().to_lowercase();
+    call.arguments.as_object().into_iter().flatten().any(|(key, value)| match value {
+        Value::String(text) => {
+            schema["properties"][key].get("enum").is_none() && !request.contains(&text.to_lowercase())
+        }
+        other => other.is_null(),
+    })
 }
 
 /// The menu that holds only `tool`, shortened to fit both the budget and a block.

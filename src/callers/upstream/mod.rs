@@ -15,7 +15,7 @@ use self::client::Client;
 use self::reply::Reply;
 pub use self::settings::Settings;
 use crate::router::{
-    Caller, Control, Hashes, Menu, Offer, Profile, Proposal, Remote, RouteError, Task, TunedFor,
+    Caller, Control, Hashes, Menu, Offer, Profile, Proposal, Remote, RouteError, Task,
 };
 
 /// Clones share one client, so that each request can have a caller of its own.
@@ -41,7 +41,7 @@ impl Upstream {
             is_remote: true,
             has_confidence: false,
             has_fallback: false,
-            tuned_for: TunedFor::Nothing,
+            is_tuned: false,
             hashes: Hashes::default(),
         };
         Ok(Some(Self { client: Client::new(base, settings)?.into(), profile, runtime: None }))
