@@ -1,6 +1,7 @@
 //! Estimates with 95% intervals, and a paired test. No sample gives no estimate.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::json;
 
 const Z_95: f64 = 1.959_963_984_540_054;
 const RESAMPLES: usize = 400;
@@ -9,7 +10,7 @@ pub const SIGNIFICANCE: f64 = 0.05;
 /// Figures that differ by less than this are equal.
 pub const ROUNDING: f64 = 1e-9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub value: f64,
     /// The bounds of a 95% interval, where one is given.
@@ -17,6 +18,14 @@ pub struct Estimate {
     pub high: Option<f64>,
     /// The size of the sample.
     pub n: usize,
+}
+
+/// Readers of `summary.json` get both ends of an interval, or neither.
+impl Serialize for Estimate {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (low, high) = self.low.zip(self.high).unzip();
+        json!({"value": self.value, "low": low, "high": high, "n": self.n}).serialize(serializer)
+    }
 }
 
 impl Estimate {

@@ -12,7 +12,7 @@ use super::request::{Control, Options};
 use super::task::Task;
 use crate::base::cancel::Cancel;
 use crate::catalog::{Catalog, check_schema};
-use crate::chat::{Call, Conversation};
+use crate::chat::Call;
 use crate::llm::{Lane, Prefixes, ValueOdds};
 
 /// A model, local or not. It proposes calls and writes text, and `admit` decides what becomes of them.

@@ -68,10 +68,9 @@ fn a_denied_or_withheld_call_still_gives_the_response_format() {
         let fields =
             json!({"tools": tools, "response_format": format, "shortlist": {"min_confidence": threshold}});
         let reply = daemon.post(CHAT, with(said(request), fields)).json();
-        assert_eq!(
-            reply["choices"][0]["message"],
-            json!({"role": "assistant", "content": "{\"mood\": \"fine\"}"})
-        );
+        let message = &reply["choices"][0]["message"];
+        let content: Value = serde_json::from_str(message["content"].as_str().unwrap()).unwrap();
+        assert_eq!((content, message.get("tool_calls")), (json!({"mood": "fine"}), None));
         assert!(reply["shortlist"]["warnings"][0].as_str().unwrap().contains(cause), "{reply}");
     }
 }

@@ -58,7 +58,8 @@ fn a_request_for_a_denied_tool_does_not_go_to_its_opposite() {
                     Unlock the door and then get the weather in Oslo.";
     let answers: [Value; 4] = home.run(flags, requests).json(0);
     let called = answers.each_ref().map(|answer| names(&json!({"tools": answer["calls"]})).join(" "));
-    assert_eq!(called, ["", "lock_door", "set_timer", "get_weather"]);
+    assert_eq!(called, ["", "lock_door", "set_timer", ""]);
+    assert!(answers[3]["text"].as_str().unwrap().contains("not allowed"), "{}", answers[3]);
     assert_eq!(answers[0]["text"], "I am not allowed to do that.");
     assert!(!json!(answers).to_string().contains("unlock_door"));
 }

@@ -199,7 +199,7 @@ def test_a_departed_client_cancels_its_call(setup):
         [calls(("wait", {"seconds": 4}))],
     )
     with pytest.raises(openai.APITimeoutError):
-        chat(served, "Wait", timeout=3)
+        chat(served, "Wait 4 seconds", timeout=3)
     eventually(lambda: len(servers.received("one", "notifications/cancelled")) > before)
 
 

@@ -137,7 +137,7 @@ TOOLS = [
         ("Text Chloë: see you soon 🎉", ["see you soon 🎉"]),
         ('run this Python code: print("it\'s ok")', ['print("it\'s ok")']),
         ("Set a timer for an hour and a half", [5400]),
-        ("Drive forward 5 centimetres, then drive 5 metres", [0.05, 5]),
+        ("Drive forward 5 centimetres, then drive 2 metres", [0.05, 2]),
         ("Add the dentist to my calendar on Friday", ["2026-04-03"]),
         ("Do not unlock the front door", []),
     ],
@@ -149,3 +149,22 @@ def test_the_last_value_of_each_call_is_what_was_said(url, said, values):
     )
     calls = [json.loads(call.function.arguments) for call in reply.choices[0].message.tool_calls or []]
     assert [[None, *arguments.values()][-1] for arguments in calls] == values
+
+
+@pytest.mark.parametrize(
+    ("said", "names"),
+    [("Do that again", ["drive"]), ("Do not unlock the front door", []), ("Unlock it", ["unlock_door"])],
+)
+def test_a_later_turn_is_read_like_a_first(url, said, names):
+    call = {"id": "1", "type": "function", "function": {"name": "drive", "arguments": '{"distance_m": 2}'}}
+    messages = [
+        user("Drive 2 metres"),
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "ok"},
+        {"role": "assistant", "content": "I am at the front door."},
+        user(said),
+    ]
+    reply = openai.OpenAI().chat.completions.create(
+        model="any", messages=messages, tools=TOOLS, max_tokens=80
+    )
+    assert [call.function.name for call in reply.choices[0].message.tool_calls or []] == names

@@ -9,6 +9,8 @@ use crate::router::{Ranking, RouteError};
 /// The search ends at a tool with this logit, unless the next one is within [`CLOSE_GAP`] in retrieval.
 const SURE_LOGIT: f32 = 1.0;
 const CLOSE_GAP: f32 = 0.07;
+/// Beyond [`CLOSE_GAP`], so that a sure tool spares its appraisal.
+const LAST_RESORT_GAP: f32 = 0.1;
 /// A tool that wins with less than this is a guess among several, and is not called.
 const MIN_CONFIDENCE: f32 = 0.3;
 /// The same for a later step, which retrieval does not vouch for.
@@ -122,6 +124,15 @@ impl Candidates {
             entrants.splice(at..at, due);
         }
         Self { entrants, best_score, step }
+    }
+
+    /// Tries `tool` last, if no other is sure, however badly it ranks. Retrieval knows fewer languages than the
+    /// model does, and an emergency stop must not be missed for that.
+    pub fn add_last_resort(&mut self, tool: usize) {
+        let is_entered = self.entrants.iter().any(|entrant| entrant.tool == Some(tool));
+        if self.step == Step::First && !is_entered {
+            self.entrants.push(Entrant { tool: Some(tool), gap: LAST_RESORT_GAP, is_always_tried: false });
+        }
     }
 
     /// Whether retrieval alone makes it likely that the first tool wins.

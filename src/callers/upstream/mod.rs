@@ -14,9 +14,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use self::client::Client;
 use self::reply::Reply;
 pub use self::settings::Settings;
-use crate::router::{
-    Caller, Control, Hashes, Menu, Offer, Profile, Proposal, Remote, RouteError, Task,
-};
+use crate::router::{Caller, Control, Hashes, Menu, Offer, Profile, Proposal, Remote, RouteError, Task};
 
 /// Clones share one client, so that each request can have a caller of its own.
 #[derive(Clone)]

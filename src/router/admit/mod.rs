@@ -174,6 +174,10 @@ impl Admitted {
                     }
                 }
                 None => {
+                    // A stop that is shouted three times is one stop.
+                    if is_urgent(&one) && self.calls.last() == Some(&one.call) {
+                        continue;
+                    }
                     self.confidence = self.confidence.into_iter().chain(one.confidence).reduce(f32::min);
                     if must_wait && !is_urgent(&one) { &mut self.pending } else { &mut self.calls }
                         .push(one.call);
