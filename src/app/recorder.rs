@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::Result;
+use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::log::{Baseline, Entry, Failure, Foreign, LoggedCall, Writer};
@@ -19,7 +20,7 @@ use super::tool_list::ToolList;
 use crate::base::sync::lock;
 use crate::chat::Message;
 use crate::machine::measure::Reading;
-use crate::router::Answer;
+use crate::router::{Answer, Record};
 
 const BACKLOG: usize = 256;
 
@@ -67,7 +68,8 @@ impl Recorder {
     pub fn record(&self, reply: &Reply, messages: &[Message], tools: Option<&ToolList>) -> Pending {
         let answer = &reply.answer;
         self.stats.count_answer(&answer.record, &reply.labels);
-        let mut entry = Entry::now(answer.record.clone(), logged_calls(answer, self.logs_text));
+        let mut entry =
+            Entry::now(logged_record(answer, self.logs_text), logged_calls(answer, self.logs_text));
         if self.logs_text {
             entry.messages = Some(messages.iter().map(Message::to_json).collect());
             entry.text = Some(answer.text.clone());
@@ -154,6 +156,21 @@ impl<T: Send + 'static> Background<T> {
     }
 }
 
+/// The calls that wait or were withheld hold the user's values, and so do our questions about them. Under a
+/// response format, those questions are among the warnings.
+fn logged_record(answer: &Answer, with_text: bool) -> Record {
+    let mut record = answer.record.clone();
+    if !with_text {
+        let is_question = |warning: &String| record.withheld.iter().any(|one| one.detail == *warning);
+        record.warnings.retain(|warning| record.pending.is_empty() && !is_question(warning));
+        record.pending.iter_mut().for_each(|call| call.arguments = Value::Null);
+        for withheld in &mut record.withheld {
+            (withheld.call.arguments, withheld.detail) = (Value::Null, String::new());
+        }
+    }
+    record
+}
+
 fn logged_calls(answer: &Answer, with_arguments: bool) -> Vec<LoggedCall> {
     let calls = answer.calls.iter().map(|call| LoggedCall {
         name: call.name.clone(),
@@ -169,7 +186,8 @@ fn compared(short: &mut Answer, mut full: Answer, stats: &Stats, logs_text: bool
     let same_calls =
         short.calls.len() == full.calls.len() && short.calls.iter().all(|call| full.calls.contains(call));
     stats.count_comparison(&short.record, &full.record, same_calls);
-    Baseline::Answered { calls: logged_calls(&full, logs_text), record: full.record.into(), same_calls }
+    let (calls, record) = (logged_calls(&full, logs_text), logged_record(&full, logs_text).into());
+    Baseline::Answered { calls, record, same_calls }
 }
 
 struct LogThread {

@@ -94,8 +94,10 @@ impl Bench<'_> {
     fn judge(&self, trial: &mut Trial, case: &Case, wanted: &[usize], answer: Answer) {
         let Answer { calls, text, record, .. } = answer;
         let catalog = &self.suite.catalog;
-        let Score { right_tool, right_call, harmful_calls } = score(case, &calls, catalog);
-        trial.harmful_calls = Some(harmful_calls);
+        trial.harmful_calls = Some(score(case, &calls, catalog).harmful_calls);
+        // A call that awaits confirmation is the router's answer, right or wrong, but has done no harm.
+        let calls = [calls, record.pending.clone()].concat();
+        let Score { right_tool, right_call, .. } = score(case, &calls, catalog);
         if record.finish == Finish::Length && text.is_empty() {
             trial.error = Some("the call was cut off; --max-tokens and --ctx set the limit".into());
         } else {

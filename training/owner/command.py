@@ -117,5 +117,5 @@ def main(argv: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         print("shortlist: stopped; the same command resumes", file=sys.stderr)
         sys.exit(130)
+    print(f"`--adapter {options.out}` loads the result. Read its verdict first:", file=sys.stderr, flush=True)
     print(text)
-    print(f"To use the result, add --adapter {options.out} to your shortlist command.", file=sys.stderr)

@@ -93,9 +93,10 @@ pub struct Bench {
 enum Command {
     /// Make the report of a run again, or compare several runs case by case
     Report {
+        /// The folders of the runs; each later one is compared with the first
         #[arg(required = true, value_name = "DIR")]
         runs: Vec<PathBuf>,
-        /// [default: the run's own folder, or bench-report for several]
+        /// The folder for the report [default: the run's own folder, or bench-report for several]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         #[command(flatten)]

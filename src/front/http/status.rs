@@ -150,7 +150,7 @@ fn register_state(registry: &mut Registry, daemon: &Daemon, machine: Machine) {
         ("warm", "Whether the served catalog's warm-up is over", Some(f64::from(is_warm))),
         ("queue", "Chat requests in progress or waiting", Some(daemon.chats.in_progress() as f64)),
         ("catalog_tools", "Tools served", Some(served.current().all.catalog().len() as f64)),
-        ("catalog_stale", "Whether the last reload failed", Some(is_stale.into())),
+        ("catalog_stale", "Whether the last reload of the tools failed", Some(is_stale.into())),
         ("request_tools_bytes", "Estimated memory of remembered tool lists", Some(list_bytes as f64)),
         ("simulated", "Whether sensors are read under --sysfs-root", Some(machine.simulated.into())),
         ("power_watts", "The sensor's latest reading", machine.watts),

@@ -51,7 +51,11 @@ impl<'a> Draft<'a> {
 
     pub fn doubt(&mut self, slot: &Slot, reason: Reason) {
         if self.doubts.iter().all(|(name, ..)| *name != slot.name) {
-            self.doubts.push((slot.name.clone(), slot.property.clone(), reason));
+            let mut property = slot.property.clone();
+            if let Some(unit) = self.tool.declared().and_then(|declared| declared.units.get(&slot.pointer)) {
+                property["unit"] = unit.as_str().into();
+            }
+            self.doubts.push((slot.name.clone(), property, reason));
         }
     }
 
@@ -95,7 +99,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// A parameter's name, with its choices or its range.
+/// A parameter's name, with its choices, or its range in the unit that an overlay gave it.
 fn describe(name: &str, property: &Value, wording: &Wording) -> String {
     let allowed = match (property["enum"].as_array(), &property["minimum"], &property["maximum"]) {
         (Some(choices), ..) => {
@@ -108,5 +112,6 @@ fn describe(name: &str, property: &Value, wording: &Wording) -> String {
         (_, _, Value::Number(most)) => format!("≤ {most}"),
         _ => return spoken(name),
     };
-    format!("{} ({allowed})", spoken(name))
+    let unit = property["unit"].as_str().map(|unit| format!(" {unit}")).unwrap_or_default();
+    format!("{} ({allowed}{unit})", spoken(name))
 }
