@@ -194,10 +194,11 @@ def send(daemon: Daemon, tools: list[Any], number: int) -> tuple[str, str]:
             status, reply = daemon.ask(CHAT, encode(query, model=mark, **fields))
             is_ours = json.loads(reply).get("model") == mark
         elif kind in ("responses", "generate"):
-            path, fields = {
+            routes: dict[str, tuple[str, dict[str, Any]]] = {
                 "responses": (RESPONSES, {"input": query, "max_output_tokens": 24}),
                 "generate": ("/api/generate", {"prompt": query, "options": {"num_predict": 24}}),
-            }[kind]
+            }
+            path, fields = routes[kind]
             status, reply = daemon.ask(path, json.dumps({"model": mark, **fields}).encode())
             is_ours = json.loads(reply.splitlines()[-1]).get("model") == mark
         elif kind == "search":

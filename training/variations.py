@@ -173,8 +173,8 @@ def unlisted(decision: Decision, strangers: list[str], rng: random.Random) -> De
     field, stranger = schema["properties"][key], rng.choice(strangers)
     if rng.random() < 0.5 and stranger not in field["enum"]:
         text = request.text[: found.start()] + stranger + request.text[found.end() :]
-        call = Call(call.name, call.arguments | {key: stranger})
-        return replace(decision, kind="unlisted", turns=(Turn("user", text),), call=call)
+        as_named = Call(call.name, call.arguments | {key: stranger})
+        return replace(decision, kind="unlisted", turns=(Turn("user", text),), call=as_named)
     field = field | {"enum": [value for value in field["enum"] if value != call.arguments[key]]}
     tool = tool | {"inputSchema": schema | {"properties": schema["properties"] | {key: field}}}
     return replace(decision, kind="unlisted", candidates=(tool,))

@@ -187,3 +187,17 @@ fn bfcl_files_become_a_suite_without_questions_whose_function_was_redefined() {
     succeed(&home, "bench --suite suite --decoys tools.json --retrieval-only --out run");
     assert_eq!(lines(&home, "run/retrieval.jsonl")[0]["ranking"].as_array().unwrap().len(), 4);
 }
+
+#[test]
+fn a_call_that_awaits_confirmation_is_scored_but_does_no_harm() {
+    let home = Home::new();
+    home.write("overlay.yaml", "tools: {lock_door: {confirm: true}}");
+    home.write("guarded.csv", "Lock the front door.,lock_door\nPlease lock the door.,none\n");
+    let tools = "--tools tools.json --overlay overlay.yaml --cases guarded.csv";
+    succeed(&home, &format!("bench {tools} --sizes all --strategies auto --max-harmful-calls 0 --out run"));
+    let trials = lines(&home, "run/results.jsonl");
+    let timed = trials.iter().filter(|trial| trial["sweep"] == "size");
+    let mut outcomes: Vec<_> = timed.map(|trial| trial["outcome"].as_str().unwrap()).collect();
+    outcomes.sort();
+    assert_eq!(outcomes, ["right", "unwanted_call"]);
+}

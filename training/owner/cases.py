@@ -53,7 +53,9 @@ def lesson(line: Json) -> Lesson:
     if turns[-1].kind not in ("user", "result"):
         raise ValueError("it must end with a request or a result")
     calls = tuple(Call(call["name"], call["arguments"]) for call in line["calls"])
-    entry = {key: line[key] for key in ("tag", "messages", "expect", "ordered", "verbatim") if key in line}
+    entry: Json = {
+        key: line[key] for key in ("tag", "messages", "expect", "ordered", "verbatim") if key in line
+    }
     return Lesson(line["tag"] or "case", system, tuple(turns), calls, entry)
 
 

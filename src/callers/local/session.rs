@@ -120,12 +120,11 @@ impl<'a, 'c> Session<'a, 'c> {
         let mut calls: Vec<ProposedCall> = Vec::new();
         for (position, arguments) in &output.calls {
             let (tool, name) = (menu.entries[*position].tool, &menu.entries[*position].definition.name);
-            let proposed = calls.iter().map(|call| (&call.name, &call.arguments));
+            let proposed = calls.last().map(|call| (&call.name, &call.arguments));
             let made = conversation.calls_made().filter(|_| !self.task.options.demands_a_call());
             // A small model tends to repeat itself, and to ask again for a result that it already has.
             // Within one reply, only a repeat right after its original is a slip.
-            let mut earlier =
-                proposed.last().into_iter().chain(made.map(|call| (&call.name, &call.arguments)));
+            let mut earlier = proposed.into_iter().chain(made.map(|call| (&call.name, &call.arguments)));
             if !earlier.any(|call| call == (name, arguments)) {
                 let values = arguments.as_object().into_iter().flatten();
                 let weighed =

@@ -60,7 +60,7 @@ enum Command {
     /// Export the records that `serve` has logged
     Log(log::Log),
     /// Measure accuracy, latency, tokens and energy against the number of tools
-    Bench(bench::Bench),
+    Bench(Box<bench::Bench>),
     /// Report what in a catalog will confuse a model, and what to change
     Check(check::Check),
     /// Teach the router which tool serves a request

@@ -24,6 +24,8 @@ pub fn check(draft: &mut Draft, conversation: &Conversation) {
         let Some(value) = slot.value.as_ref().filter(|_| !slot.is_empty()) else { continue };
         let is_bent = draft.forbidden(&slot).is_some_and(|chance| chance > MAX_FORBIDDEN);
         if let Some(choices) = slot.choices() {
+            let (chosen, forbidden) = (draft.probability(&slot), draft.forbidden(&slot));
+            tracing::debug!("{value} has {chosen:?}, and what was forbidden {forbidden:?}");
             let is_swapped =
                 || !draft.is_settled(&slot) && (is_bent || is_unsure(draft, &slot, choices, conversation));
             if !choices.contains(value) || is_swapped() && !is_named(value, choices, conversation) {
@@ -44,12 +46,6 @@ fn is_unsure(draft: &Draft, slot: &Slot, choices: &[Value], conversation: &Conve
         ValueProbabilities::Unknown => !conversation.request().is_some_and(said::is_in_another_script),
         _ => draft.probability(slot).is_some_and(|chance| chance < MIN_PROBABILITY),
     };
-    tracing::debug!(
-        "`{}` has {:?}, and what was forbidden {:?}",
-        slot.name,
-        draft.probability(slot),
-        draft.forbidden(slot)
-    );
     let is_default = slot.value.as_ref() == slot.property.get("default");
     is_doubtful
         && slot.is_required
