@@ -53,7 +53,7 @@ def row(name: str, cases: list[Json], answers: list[Json], handed_over: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fallback", help="a model's name, a GGUF file or a server's URL")
-    parser.add_argument("flags", nargs="*", help="after --, options of `shortlist ask`, such as --threads")
+    parser.add_argument("flags", nargs="*", help="right after it and --, options of `shortlist ask`")
     parser.add_argument("--below", default="0.3,0.5,0.7,0.9", help="the thresholds")
     parser.add_argument("--every", type=int, default=1, help="take every Nth case")
     parser.add_argument("--suite", type=Path, default=ROOT / "examples/robot")
