@@ -137,7 +137,7 @@ TOOLS = [
         ("Text Chloë: see you soon 🎉", ["see you soon 🎉"]),
         ('run this Python code: print("it\'s ok")', ['print("it\'s ok")']),
         ("Set a timer for an hour and a half", [5400]),
-        ("Drive forward 5 centimetres, then drive 2 metres", [0.05, 2]),
+        ("Drive forward 5 centimetres, then set a timer for 2 minutes", [0.05, 120]),
         ("Add the dentist to my calendar on Friday", ["2026-04-03"]),
         ("Do not unlock the front door", []),
     ],

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Number, Value, json};
 
@@ -15,6 +16,7 @@ use crate::policy::units::Unit;
 #[serde(deny_unknown_fields)]
 pub struct Entry {
     description: Option<String>,
+    #[serde(default, deserialize_with = "guard")]
     pub confirm: Option<Confirm>,
     /// By name. A nested parameter is `outer.inner`.
     #[serde(default)]
@@ -50,10 +52,17 @@ struct Parameter {
     required: Option<bool>,
 }
 
+/// A guard that was left empty is an error, and never the lack of one.
+fn guard<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Option<T>, D::Error> {
+    let empty =
+        || D::Error::custom("a `confirm`, `minimum` or `maximum` is empty; fill it in or take it out");
+    Option::deserialize(input)?.map(Some).ok_or_else(empty)
+}
+
 /// Read as a float, so that a number in quotes is taken too. A whole one stays whole.
 fn bound<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Number>, D::Error> {
     let whole = |number: f64| (number as i64 as f64 == number).then(|| Number::from(number as i64));
-    Ok(Option::deserialize(input)?.and_then(|number| whole(number).or(Number::from_f64(number))))
+    Ok(guard(input)?.and_then(|number| whole(number).or(Number::from_f64(number))))
 }
 
 impl Entry {

@@ -188,6 +188,8 @@ fn a_faulty_overlay_is_refused_by_name_and_check_lists_what_is_unguarded() {
     for (overlay, cause) in [
         ("version: 2", "version"),
         ("tools: {lift: {confrim: true}}", "confrim"),
+        ("tools:\n  lift:\n    confirm:\n", "is empty"),
+        ("tools: {lift: {parameters: {height: {maximum: null}}}}", "is empty"),
         ("tools: {lift: {confirm: ture}}", "`confirm` must be"),
         ("tools: {lift: {parameters: {height: {unit: cubits}}}}", "cubits"),
         ("messages: {confirm: Sure?}", "must hold {call}"),
