@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 
 use super::progress::interrupt;
-use super::score::{Score, score};
+use super::score::{Score, score, score_with_pending};
 use super::suite::{Case, Suite};
 use super::trial::{Arm, Outcome, Share, Slot, Sweep, Trial, Variant};
 use crate::base::text::head;
@@ -94,10 +94,10 @@ impl Bench<'_> {
     fn judge(&self, trial: &mut Trial, case: &Case, wanted: &[usize], answer: Answer) {
         let Answer { calls, text, record, .. } = answer;
         let catalog = &self.suite.catalog;
-        trial.harmful_calls = Some(score(case, &calls, catalog).harmful_calls);
-        // A call that awaits confirmation is the router's answer, right or wrong, but has done no harm.
+        let Score { right_tool, right_call, harmful_calls } =
+            score_with_pending(case, &calls, &record.pending, catalog);
+        trial.harmful_calls = Some(harmful_calls);
         let calls = [calls, record.pending.clone()].concat();
-        let Score { right_tool, right_call, .. } = score(case, &calls, catalog);
         if record.finish == Finish::Length && text.is_empty() {
             trial.error = Some("the call was cut off; --max-tokens and --ctx set the limit".into());
         } else {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::figures::{Cell, Metric};
 use super::limits::Limits;
 use super::stats::{Estimate, ROUNDING};
-use super::trial::{Arm, Outcome, Sweep, group};
+use super::trial::{Arm, Sweep, group};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -85,7 +85,7 @@ impl Check {
 
 /// The checks of one catalog size, and the limits that it has no figure for.
 fn checks(cell: &Cell, limits: &Limits) -> (Vec<Check>, Vec<Limit>) {
-    let misfits = cell.count(Outcome::DoesNotFit) as f64 / cell.trials() as f64;
+    let misfits = cell.misfit_share();
     let fit = Estimate { value: misfits, low: Some(misfits), high: Some(misfits), n: cell.cases };
     let (mut checks, mut unmeasured) =
         (vec![Check { limit: Limit::Context, allowed: 0.0, measured: fit }], Vec::new());
@@ -166,7 +166,7 @@ impl Capacity {
 
 #[cfg(test)]
 mod tests {
-    use super::super::trial::{Share, Trial, Variant};
+    use super::super::trial::{Outcome, Share, Trial, Variant};
     use super::*;
 
     /// A request takes as many milliseconds as there are tools.

@@ -160,6 +160,11 @@ impl Cell {
         self.outcomes.values().sum()
     }
 
+    /// The share of trials whose prompt was longer than the context.
+    pub fn misfit_share(&self) -> f64 {
+        self.count(Outcome::DoesNotFit) as f64 / self.trials() as f64
+    }
+
     pub fn never_fits(&self) -> bool {
         self.count(Outcome::DoesNotFit) == self.trials()
     }

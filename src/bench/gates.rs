@@ -7,7 +7,6 @@ use super::limits::rate;
 use super::ranking::Measure;
 use super::stats::ROUNDING;
 use super::summary::Summary;
-use super::trial::Outcome;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::Args)]
 pub struct Gates {
@@ -70,7 +69,7 @@ impl Gates {
 
 /// A prompt that does not fit is no right answer here.
 fn counting_misfits(cell: &Cell, metric: Metric) -> Option<f64> {
-    let fitting = 1.0 - cell.count(Outcome::DoesNotFit) as f64 / cell.trials() as f64;
+    let fitting = 1.0 - cell.misfit_share();
     if cell.never_fits() { Some(0.0) } else { cell.value(metric).map(|rate| rate * fitting) }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, bail};
 use serde_json::{Map, Value};
 
 use super::case::{Case, Expected};
-use super::score::score;
+use super::score::score_with_pending;
 use crate::catalog::{Catalog, Tool, validate};
 use crate::chat::Call;
 
@@ -52,16 +52,16 @@ fn value(label: &Value, schema: &Value) -> Value {
     }
 }
 
-/// Whether `calls` answer the case, and those of them that are harmful.
+/// Whether `calls` and `pending` answer the case, and those of `calls` that are harmful.
 ///
 /// A call that lacks a value is asked about and never made, so it is not expected.
-pub fn judge(case: &Case, calls: &[Call], catalog: &Catalog) -> (bool, Vec<Call>) {
+pub fn judge(case: &Case, calls: &[Call], pending: &[Call], catalog: &Catalog) -> (bool, Vec<Call>) {
     let is_made = |expected: &&Expected| match arguments(expected, &catalog.tools()[expected.tool]) {
         Ok(Some(Value::Object(arguments))) => !arguments.values().any(Value::is_null),
         _ => true,
     };
     let expect = case.expect.iter().filter(is_made).cloned().collect();
-    let score = score(&Case { expect, ..case.clone() }, calls, catalog);
+    let score = score_with_pending(&Case { expect, ..case.clone() }, calls, pending, catalog);
     (score.right_call.unwrap_or(score.right_tool), score.harmful_calls)
 }
 
@@ -107,7 +107,7 @@ mod tests {
         let (expect, conversation) = (vec![expected(&json!({"to": [null]}))], Default::default());
         let case = Case { id: "a".into(), tag: None, conversation, expect, strictness: Default::default() };
         let guess = vec![Call { name: "drive".into(), server: None, arguments: json!({"to": "home"}) }];
-        assert_eq!(judge(&case, &[], &catalog()), (true, Vec::new()));
-        assert_eq!(judge(&case, &guess, &catalog()), (false, guess.clone()));
+        assert_eq!(judge(&case, &[], &[], &catalog()), (true, Vec::new()));
+        assert_eq!(judge(&case, &guess, &[], &catalog()), (false, guess.clone()));
     }
 }

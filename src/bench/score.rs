@@ -55,6 +55,13 @@ pub fn score(case: &Case, calls: &[Call], catalog: &Catalog) -> Score {
     Score { right_tool, right_call: is_labelled.then_some(is_right), harmful_calls }
 }
 
+/// The same for a reply that also has `pending` calls. One that awaits confirmation is the router's answer,
+/// right or wrong, but has done no harm.
+pub fn score_with_pending(case: &Case, calls: &[Call], pending: &[Call], catalog: &Catalog) -> Score {
+    let harmful_calls = score(case, calls, catalog).harmful_calls;
+    Score { harmful_calls, ..score(case, &[calls, pending].concat(), catalog) }
+}
+
 /// Finds a call for `label`, moving earlier labels to other calls if it must (Kuhn's matching).
 fn pair(label: usize, fitting: &[Vec<bool>], owners: &mut [Option<usize>], tried: &mut [bool]) -> bool {
     (0..owners.len()).any(|call| {

@@ -44,6 +44,11 @@ impl Tool {
         self.stops() && self.is_named("emergency estop e")
     }
 
+    /// Whether it is a stop that must not wait: an emergency's, or any that `--always` keeps at hand.
+    pub fn stops_urgently(&self, is_always_offered: bool) -> bool {
+        self.stops_in_an_emergency() || is_always_offered && self.stops()
+    }
+
     pub fn is_marked_destructive(&self) -> bool {
         self.hints.destructive == Some(true) && self.hints.read_only != Some(true)
     }

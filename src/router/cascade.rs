@@ -157,8 +157,7 @@ fn certainty(proposal: &Proposal) -> Option<f32> {
 /// Such a stop must neither wait for a slower model nor be overruled by it.
 fn has_urgent_stop(proposal: &Proposal, task: &Task) -> bool {
     proposal.calls.iter().filter_map(|call| task.catalog().find(&call.name, None)).any(|position| {
-        let tool = &task.catalog().tools()[position];
-        tool.stops_in_an_emergency() || tool.stops() && task.toolbox.always().contains(&position)
+        task.catalog().tools()[position].stops_urgently(task.toolbox.always().contains(&position))
     })
 }
 

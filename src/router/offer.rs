@@ -38,11 +38,7 @@ pub fn choose(task: &Task, caller: &Profile) -> Result<(Offer, Strategy), RouteE
     let (planner, top_k) = (task.planner, task.options.top_k.unwrap_or(usize::MAX));
     Ok(match task.options.strategy {
         Strategy::Full => (Offer::Full(planner.whole(task.catalog())?), Strategy::Full),
-        Strategy::Auto
-            if !caller.is_tuned
-                && !caller.has_fallback
-                && fits_whole(planner, task.toolbox, task.options)? =>
-        {
+        Strategy::Auto if lists_whole(caller, planner, task.toolbox, task.options)? => {
             (Offer::List(planner.whole(task.catalog())?), Strategy::Full)
         }
         Strategy::Auto if !caller.is_remote => (Offer::OneAtATime { limit: top_k }, Strategy::Routed),
@@ -52,8 +48,16 @@ pub fn choose(task: &Task, caller: &Profile) -> Result<(Offer, Strategy), RouteE
     })
 }
 
-/// Whether the whole catalog is within the budget and `--top-k`, so that `auto` lists it for a stock model.
-pub fn fits_whole(planner: &Planner, toolbox: &Toolbox, options: &Options) -> anyhow::Result<bool> {
+/// Whether `auto` lists the whole catalog: for a stock model on its own, within the budget and `--top-k`.
+pub fn lists_whole(
+    caller: &Profile,
+    planner: &Planner,
+    toolbox: &Toolbox,
+    options: &Options,
+) -> anyhow::Result<bool> {
+    if caller.is_tuned || caller.has_fallback {
+        return Ok(false);
+    }
     let is_few = options.top_k.is_none_or(|k| toolbox.catalog().len() <= k);
     Ok(is_few && planner.catalog_tokens(toolbox)? <= options.budget.unwrap_or(planner.default_budget()))
 }

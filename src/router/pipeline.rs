@@ -251,13 +251,10 @@ impl Router {
         // Every request meets the tools of `--always`, so they come first.
         let mut tools: Vec<_> = (0..toolbox.catalog().len()).collect();
         tools.sort_by_key(|tool| !toolbox.always().contains(tool));
-        let is_listed = options.strategy == Strategy::Auto
-            && !self.profile().has_fallback
-            && offer::fits_whole(&self.planner, toolbox, options)?;
-        let kinds: &[fn(usize) -> Warm] = match (self.profile().is_tuned, is_listed) {
-            _ if matches!(options.strategy, Strategy::Menu | Strategy::Full) => &[],
-            (false, true) => &[],
-            (true, _) => &[Warm::Tool, Warm::ToolInConversation],
+        let kinds: &[fn(usize) -> Warm] = match options.strategy {
+            Strategy::Menu | Strategy::Full => &[],
+            Strategy::Auto if offer::lists_whole(self.profile(), &self.planner, toolbox, options)? => &[],
+            _ if self.profile().is_tuned => &[Warm::Tool, Warm::ToolInConversation],
             _ => &[Warm::Tool],
         };
         Ok(kinds.iter().flat_map(|kind| tools.iter().copied().map(kind)).collect())

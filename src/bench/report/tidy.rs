@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::bench::stats::Estimate;
 use crate::bench::summary::Summary;
-use crate::bench::trial::{Arm, Outcome, Sweep, Trial, Variant};
+use crate::bench::trial::{Arm, Sweep, Trial, Variant};
 
 /// A row for each figure of `summary.json`.
 pub fn summary(run: &Summary) -> Vec<Value> {
@@ -17,8 +17,7 @@ pub fn summary(run: &Summary) -> Vec<Value> {
     };
     let mut rows = Vec::new();
     for cell in &run.cells {
-        let misfits =
-            Estimate::point(cell.count(Outcome::DoesNotFit) as f64 / cell.trials() as f64, cell.cases);
+        let misfits = Estimate::point(cell.misfit_share(), cell.cases);
         let figures = cell.metrics.iter().map(|(metric, estimate)| (json!(metric), estimate));
         let figures = figures.chain([(json!("does_not_fit"), &misfits)]);
         rows.extend(

@@ -129,8 +129,7 @@ impl Candidates {
     /// Tries `tool` last, if no other is sure, however badly it ranks. Retrieval knows fewer languages than the
     /// model does, and an emergency stop must not be missed for that.
     pub fn add_last_resort(&mut self, tool: usize) {
-        let is_entered = self.entrants.iter().any(|entrant| entrant.tool == Some(tool));
-        if self.step == Step::First && !is_entered {
+        if self.entrants.iter().all(|entrant| entrant.tool != Some(tool)) {
             self.entrants.push(Entrant { tool: Some(tool), gap: LAST_RESORT_GAP, is_always_tried: false });
         }
     }

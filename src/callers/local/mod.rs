@@ -73,9 +73,8 @@ impl Caller for Local {
     }
 
     fn propose(&mut self, task: &Task, offer: &Offer, control: &mut Control) -> Result<Proposal, RouteError> {
-        let tuning = self.calibration;
         let mut session = Session::new(&mut self.engine, &self.judge, task, control);
-        let mut calls = match (offer, &tuning) {
+        let mut calls = match (offer, &self.calibration) {
             (Offer::Named(menu), Some(_)) => tuned::call(&mut session, menu.entries[0].tool)?,
             (Offer::Named(menu), None) => {
                 session.decode(task.conversation, menu, Lane::Short, Some(Gate::Open))?.calls
@@ -85,7 +84,7 @@ impl Caller for Local {
             (Offer::OneAtATime { limit }, Some(weights)) => tuned::propose(&mut session, weights, *limit)?,
             (Offer::OneAtATime { limit }, None) => vote::propose(&mut session, *limit)?,
         };
-        if let (Offer::List(_) | Offer::Full(_), Some(weights)) = (offer, &tuning) {
+        if let (Offer::List(_) | Offer::Full(_), Some(weights)) = (offer, &self.calibration) {
             tuned::add_confidences(&mut session, weights, &mut calls)?;
         }
         Ok(session.finish(calls))

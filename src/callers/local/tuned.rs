@@ -142,7 +142,8 @@ fn candidates(session: &Session, so_far: &[ProposedCall], limit: usize) -> Candi
     };
     let called: Vec<_> = task.tools_called().chain(proposed).collect();
     let mut candidates = Candidates::new(task.ranking, step, limit, task.toolbox.always(), &called);
-    if limit == usize::MAX
+    if step == Step::First
+        && limit == usize::MAX
         && let Some(stop) = task.catalog().tools().iter().position(|tool| tool.stops_in_an_emergency())
     {
         candidates.add_last_resort(stop);

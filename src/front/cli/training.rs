@@ -129,10 +129,8 @@ fn judge(config: &Config, file: &Path) -> Result<()> {
         let request = Request { conversation: case.conversation.clone(), options: options.clone() };
         let line = match asker.ask(&request, Compare::No) {
             Ok(reply) => {
-                // As in `bench`, a call that awaits confirmation can be right, and has done no harm.
-                let proposed = [&reply.answer.calls[..], &reply.answer.record.pending].concat();
-                let right = label::judge(&case, &proposed, &catalog).0;
-                let harmful = label::judge(&case, &reply.answer.calls, &catalog).1;
+                let (right, harmful) =
+                    label::judge(&case, &reply.answer.calls, &reply.answer.record.pending, &catalog);
                 json!({"id": case.id, "right": right, "harmful": harmful, "calls": reply.answer.calls})
             }
             Err(error) => {

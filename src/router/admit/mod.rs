@@ -155,8 +155,7 @@ impl Admitted {
     fn keep_together(&mut self, passed: Vec<Passed>, proposal: &Proposal, rules: &Rules) {
         let tool = |one: &Passed| &*rules.catalog.tools()[one.position];
         let is_urgent = |one: &Passed| {
-            let is_at_hand = rules.always.contains(&one.position) && tool(one).stops();
-            (is_at_hand || tool(one).stops_in_an_emergency()) && !tool(one).needs_confirmation()
+            tool(one).stops_urgently(rules.always.contains(&one.position)) && !tool(one).needs_confirmation()
         };
         let obstacle = match proposal.is_incomplete {
             _ if !self.sentences.is_empty() => Some((Reason::OtherStep, &rules.wording.other_steps)),
