@@ -1,23 +1,56 @@
 """Causal attention for rows of different lengths, each over its own earlier parts.
 
-The backward pass is written out because autograd would also differentiate the earlier parts, which
-are constants, and rows whose gradient is zero.
+On a CPU the backward pass is written out, because autograd would also differentiate the earlier parts,
+which are constants, and rows whose gradient is zero. On a GPU one FlashAttention call serves all rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def attend(q: Tensor, own: Tensor, lengths: list[int], earlier: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Mixes values for queries of the shape (token, head, channel), already scaled.
+def attention(
+    lengths: list[int], earlier: Sequence[Sequence[Tensor]], device: str
+) -> Callable[[int, Tensor, Tensor], Tensor]:
+    """Gives a function of a layer's number, its queries, and the tokens' own keys and values.
 
-    The tokens' `own` keys and values, and each row's `earlier` ones, have the shape
-    (key or value, head, token, channel), with fewer heads than the queries.
+    Queries have the shape (token, head, channel), and are already scaled. The keys and values have the shape
+    (key or value, head, token, channel), with fewer heads. Each row's `earlier` ones have a layer before that.
     """
-    return cast(Tensor, cast(Any, _Attention).apply(q, own, lengths, earlier))
+
+    def by_rows(layer: int, q: Tensor, own: Tensor) -> Tensor:
+        parts = [[part[layer] for part in row] for row in earlier]
+        return cast(Tensor, cast(Any, _Attention).apply(q, own, lengths, parts))
+
+    return by_rows if device == "cpu" else _packed(lengths, earlier, device)
+
+
+def _packed(
+    lengths: list[int], earlier: Sequence[Sequence[Tensor]], device: str
+) -> Callable[[int, Tensor, Tensor], Tensor]:
+    parts = {id(part): part for row in earlier for part in row}
+    sizes = [*lengths, *(part.shape[3] for part in parts.values())]
+    # The places of each row's own tokens, and then of each part's, once they are all side by side.
+    spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    of_part = dict(zip(parts, spans[len(lengths) :]))
+    seen = [np.concatenate([*(of_part[id(part)] for part in row), own]) for row, own in zip(earlier, spans)]
+    index, totals = torch.from_numpy(np.concatenate(seen)).to(device), [len(each) for each in seen]
+    starts = torch.tensor([[0, *lengths], [0, *totals]], device=device).cumsum(1).int()
+    pool = [torch.cat(list(parts.values()), 3).transpose(2, 3).bfloat16()] if parts else []
+
+    def attend(layer: int, q: Tensor, own: Tensor) -> Tensor:
+        joined = torch.cat([own.transpose(1, 2).bfloat16(), *(each[layer] for each in pool)], 1)
+        keys, values = joined.index_select(1, index)
+        # Its causal mask is aligned with the end of the keys, so every query sees all the earlier parts.
+        mixed: Tensor = torch.ops.aten._flash_attention_forward(
+            q.bfloat16(), keys, values, *starts, max(lengths), max(totals), 0.0, True, False, scale=1.0
+        )[0]
+        return mixed
+
+    return attend
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:

@@ -23,6 +23,13 @@ class Decision:
     candidates: tuple[Tool, ...] = ()
     # What retrieval's score will add to the log-odds in the product, where the model must make up for that.
     lift: float = 0.0
+    # If given, what the model is to write of the right tool when it is shown the first wrong one.
+    needed: str = ""
+
+    def names(self, rivals: list[str]) -> list[str]:
+        """Every tool that the decision shows or has called."""
+        called = [call.name for turn in self.turns for call in turn.calls]
+        return list(dict.fromkeys([*([self.call.name] if self.call else []), *rivals, *called]))
 
     def among(self, rivals: list[str], disguise: Disguise) -> "Decision":
         """The decision between its own tool and `rivals`, as the model sees it."""

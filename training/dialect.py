@@ -18,6 +18,8 @@ from tokenizers import Tokenizer
 
 from .chat import Call, Tool, Turn, dumped, from_messages
 
+# An adapter's file names the format that it was trained on. The product also reads version 1.
+VERSION, VERSION_KEY = 2, "shortlist.dialect"
 # Every block ends just before this position, where the context starts.
 TOOLS_END = 2048
 # Where the live part sees the opening end. A block or a context is computed right after the opening.
@@ -35,6 +37,8 @@ INSTRUCTIONS = (
 )
 # As in the product, a longer run of spaces, or of anything else, is tokenized in pieces.
 MAX_RUN_CHARS = 512
+# The description of a tool that is needed is cut off after this many.
+MAX_NEEDED_TOKENS = 16
 
 
 class Dialect:
@@ -44,11 +48,12 @@ class Dialect:
         self.role, self.role_end = self._control("<|start_of_role|>"), self._control("<|end_of_role|>")
         self.call, self.call_end = self._control("<tool_call>"), self._control("</tool_call>")
         self.result, self.result_end = self._control("<tool_response>"), self._control("</tool_response>")
-        self.tools_end = self._control("</tools>")
+        self.need, self.tools_end = self._control("<tools>"), self._control("</tools>")
         [self.newline] = self._markup("\n")
         self.numbers = [token for text, token in self.tokenizer.get_vocab().items() if text.isdecimal()]
         spellings = (re.escape(token.content) for token in self.tokenizer.get_added_tokens_decoder().values())
         self._spelling = re.compile(f"(?={'|'.join(spellings)})")
+        self.opening = self._header("system") + self._markup(INSTRUCTIONS)
 
     def _control(self, spelling: str) -> int:
         token = self.tokenizer.token_to_id(spelling)
@@ -74,18 +79,9 @@ class Dialect:
     def _message(self, role: str, tokens: list[int]) -> list[int]:
         return [*self._header(role), *tokens, self.end, self.newline]
 
-    def opening(self) -> list[int]:
-        return self._header("system") + self._markup(INSTRUCTIONS)
-
     def block(self, tool: Tool) -> list[int]:
         """One tool. It sees only the opening."""
-        function = {
-            "name": tool["name"],
-            "description": tool.get("description") or "",
-            "parameters": tool["inputSchema"],
-        }
-        entry = dumped({"type": "function", "function": function})
-        return [*self.text(f"\n{entry}\n"), self.tools_end, self.end, self.newline]
+        return [*self.text(signature(tool)), self.tools_end]
 
     def system(self, text: str) -> list[int]:
         """The start of the context."""
@@ -114,25 +110,45 @@ class Dialect:
     def live(self, turns: Sequence[Turn]) -> list[int]:
         """The last request and what has happened since. Only this part sees a block and the adapter.
 
-        After it, the logit of `call` less that of `end` is the log-odds that the block's tool is next.
+        After it, the logit of `call` less that of `end` is the log-odds that the block's tool is next. If it
+        is not, that of `need` less that of `end` is the log-odds that some other tool is.
         """
         request, *since = turns[_last_request(turns) :]
-        tokens = [*self.text(request.text), self.end, self.newline, *self._header("assistant")]
+        tokens = [*self.text(request.text), self.role_end]
         for turn in since:
             if turn.kind == "calls":
                 for call in turn.calls:
-                    entry = f"{call.name} {dumped(call.arguments)}"
-                    tokens += [self.call, *self.text(entry), self.call_end, self.newline]
+                    tokens += [self.call, *self.text(call.name + _compact(call.arguments)), self.role_end]
             elif turn.kind == "result":
                 tokens += [self.result, *self.text(turn.text), self.result_end]
             else:
                 tokens += [*self.text(turn.text), self.newline]
         return tokens
 
-    def reply(self, call: Call, more: bool) -> tuple[list[int], list[int]]:
-        """The tokens that are forced, and those that the model writes. The last says if a call follows."""
-        written = [*self.text(f" {dumped(call.arguments)}"), self.call_end]
-        return [self.call, *self.text(call.name)], [*written, self.newline if more else self.end]
+    def reply(self, call: Call, more: bool) -> list[int]:
+        """What the model writes after the live part: the arguments, and then whether another call follows."""
+        return [*self.text(_compact(call.arguments)), self.newline if more else self.end]
+
+    def needed(self, description: str) -> list[int]:
+        """What it writes after the live part and `need`, when the block's tool is not the right one."""
+        return [*self.text(description), self.end][:MAX_NEEDED_TOKENS]
+
+
+def signature(tool: Tool) -> str:
+    """A line for the tool and one for each parameter, in under half the tokens of its JSON."""
+    schema, lines = dict(tool["inputSchema"]), [f"{tool['name']}: {tool.get('description') or ''}"]
+    required = schema.pop("required", [])
+    for key, field in schema.pop("properties", {}).items():
+        rest = dict(field) if isinstance(field, dict) else {}
+        kind, about = (rest.pop(k) if isinstance(rest.get(k), str) else "" for k in ("type", "description"))
+        facts = [kind, "" if key in required else "optional", *(f"{k} {_compact(v)}" for k, v in rest.items())]
+        lines.append(f"{_compact(key)} ({', '.join(filter(None, facts))}){about and ': ' + about}")
+    lines += [f"{key} {_compact(value)}" for key, value in schema.items() if key != "type" and value is not False]
+    return "\n" + "\n".join(lines) + "\n"
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _last_request(turns: Sequence[Turn]) -> int:
@@ -153,7 +169,7 @@ def main() -> None:
             request = json.loads(line)
             system, turns = from_messages(request["messages"])
             parts = {
-                "opening": dialect.opening(),
+                "opening": dialect.opening,
                 "block": dialect.block(request["tool"]),
                 "context": dialect.system(system) + dialect.history(turns),
                 "live": dialect.live(turns),

@@ -79,14 +79,16 @@ def undisguised(catalog: Catalog) -> Disguise:
     return Disguise(catalog.tools, keys)
 
 
-def disguised(catalog: Catalog, rng: random.Random) -> Disguise:
+def disguised(catalog: Catalog, rng: random.Random, names: list[str] | None = None) -> Disguise:
+    """The catalog's tools, or only `names`. Equal generators disguise a tool alike, whichever come with it."""
     style = rng.choice(["", "", "", "", "snake", "snake", "camel", "pascal", "kebab", "dotted"])
     prefix = rng.choice([""] * 6 + [words(catalog.name)[0] + mark for mark in (".", "__", "_", "_api.")])
     key_style = rng.choice(["", "", "snake", "camel"])
     bare, cluttered = rng.random() < 0.15, rng.random() < 0.4
-    disguise = Disguise({}, {})
-    for name, original in catalog.tools.items():
-        tool, luck, parts = copy.deepcopy(original), rng.random(), words(name)
+    disguise, seed = Disguise({}, {}), rng.random()
+    for name in names or catalog.tools:
+        rng = random.Random(f"{seed} {name}")
+        tool, luck, parts = copy.deepcopy(catalog.tools[name]), rng.random(), words(name)
         if luck < 0.05:
             tool["name"] = f"{rng.choice(['op', 'cmd', 'action', 'script', 'fn'])}_{rng.randrange(999)}"
         elif style:

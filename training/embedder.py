@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -16,7 +17,7 @@ from .files import replacing
 
 RANK = 32
 MAX_TOKENS = 160
-TEXTS_PER_BATCH = 16
+TEXTS_PER_BATCH = {"cpu": 16, "cuda": 768}
 MATRICES = (
     "attention.self.query",
     "attention.self.key",
@@ -77,17 +78,22 @@ class Embedder:
     def texts(self, texts: Sequence[str]) -> Tensor:
         """Unit vectors. Texts of like length share a batch, so that little of it is padding."""
         order = torch.tensor([len(text) for text in texts]).argsort()
-        batches = (self._batch([texts[at] for at in part]) for part in torch.split(order, TEXTS_PER_BATCH))
-        return torch.cat(list(batches))[order.argsort()]
+        parts = torch.split(order, TEXTS_PER_BATCH[torch.device(self.device).type])
+        return torch.cat([self._batch([texts[at] for at in part.tolist()]) for part in parts])[
+            order.argsort()
+        ]
 
     def tools(self, tools: Sequence[Tool]) -> Tensor:
-        vectors = self.texts([text for tool in tools for text in passages(tool)])
-        return F.normalize(vectors.view(len(tools), 2, -1).sum(1))
+        return self.paired([text for tool in tools for text in passages(tool)])
+
+    def paired(self, texts: Sequence[str]) -> Tensor:
+        """A unit vector for each tool, from its two passages."""
+        return F.normalize(self.texts(texts).view(len(texts) // 2, 2, -1).sum(1))
 
     def _batch(self, texts: list[str]) -> Tensor:
         encoded = self.tokenizer.encode_batch(texts)
-        tokens = torch.tensor([each.ids for each in encoded], device=self.device)
-        mask = torch.tensor([each.attention_mask for each in encoded], device=self.device).bool()
+        tokens = torch.from_numpy(np.array([each.ids for each in encoded])).to(self.device)
+        mask = tokens != self.tokenizer.padding["pad_id"]
         x = self.weights["embeddings.word_embeddings.weight"][tokens]
         x = x + self.weights["embeddings.position_embeddings.weight"][: tokens.shape[1]]
         x = self._norm(x + self.weights["embeddings.token_type_embeddings.weight"][0], "embeddings")

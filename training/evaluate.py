@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from . import loop, router, suites
 from .corpus import Catalog, held_out_catalogs
 from .decisions import Decision, decisions
 from .disguise import undisguised
 from .embedder import Embedder
+from .examples import Example, encoded
 from .ranking import Ranker
-from .router import Reading, Router
+from .router import Router
 
 REACH = 3
 # A tool that trails the best by more than this cosine is not appraised.
@@ -67,13 +69,15 @@ def choice_error(trial: Trial, odds: list[float]) -> str | None:
     return "declined" if odds[winner] <= 0 else "wrong tool" if winner else None
 
 
-def arguments_error(routing: Router, reading: Reading) -> str | None:
+def arguments_error(routing: Router, example: Example, states: Tensor) -> str | None:
     """Names the first token that the model would have written differently."""
-    for at, token in enumerate(routing.model.logits(reading.states).argmax(1).tolist()):
-        if token == reading.written[at]:
+    dialect, logits = routing.dialect, routing.model.logits(states)
+    logits[:1, [dialect.call, dialect.need, dialect.end]] = -1e4
+    for at, (token, label) in enumerate(zip(logits.argmax(1).tolist(), example.arguments)):
+        if token == label:
             continue
-        wrote, wanted = (routing.dialect.tokenizer.decode([each]) for each in (token, reading.written[at]))
-        if at == len(reading.written) - 1:
+        wrote, wanted = (dialect.tokenizer.decode([each]) for each in (token, label))
+        if at == len(example.arguments) - 1:
             return "number of calls"
         if "null" in wanted + wrote:
             return "value for null" if "null" in wanted else "null for a value"
@@ -83,17 +87,21 @@ def arguments_error(routing: Router, reading: Reading) -> str | None:
     return None
 
 
-def report(routing: Router, name: str, some: list[Trial]) -> None:
+def report(routing: Router, name: str, some: list[Trial]) -> Counter[str]:
     errors: Counter[str] = Counter()
     right_tool = right_call = 0
     for batch in (some[at : at + BATCH] for at in range(0, len(some), BATCH)):
-        for trial, reading in zip(batch, routing.read([each.decision for each in batch], [0] * len(batch))):
-            choice, arguments = choice_error(trial, reading.odds.tolist()), arguments_error(routing, reading)
+        examples = [encoded(routing.dialect, each.decision) for each in batch]
+        readings = routing.read(examples)
+        states = torch.split(readings.states, [len(each.arguments) for each in examples])
+        for trial, example, odds, own in zip(batch, examples, readings.odds.tolist(), states):
+            choice, arguments = choice_error(trial, odds), arguments_error(routing, example, own)
             errors.update(filter(None, [choice, arguments]))
             right_tool += not choice
             right_call += not choice and not arguments
     kinds = ", ".join(f"{kind} {count}" for kind, count in errors.most_common())
     print(f"  {name}: of {len(some)}, right tool {right_tool}, right call {right_call}; {kinds}", flush=True)
+    return Counter({"cases": len(some), "right tool": right_tool, "right call": right_call}) + errors
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -109,6 +117,8 @@ def main(argv: list[str] | None = None) -> None:
     loop.prepare(0)
     ranker = Ranker(Embedder(args.embedder, args.retriever, args.device))
     catalogs = held_out_catalogs(args.corpus) + [suites.load(folder) for folder in args.suite]
+    if args.device != "cpu":
+        ranker.embed_ahead(catalogs, ranker.embedder)
     print("retrieval, on opening requests that need one tool")
     for catalog in catalogs:
         wanted = [(case.turns[0].text, case.single.name) for case in catalog.cases if case.single]
@@ -123,8 +133,8 @@ def main(argv: list[str] | None = None) -> None:
         print(adapter, flush=True)
         routing.model.load_adapter(adapter)
         with torch.no_grad():
-            for name, some in prepared.items():
-                report(routing, name, some)
+            total = sum((report(routing, name, some) for name, some in prepared.items()), Counter[str]())
+        print("  all: " + ", ".join(f"{kind} {count}" for kind, count in total.most_common()), flush=True)
 
 
 if __name__ == "__main__":

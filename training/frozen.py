@@ -1,7 +1,8 @@
 """Multiplies by a frozen matrix and its LoRA, which is where training spends most of its time.
 
 On an x86 CPU the frozen product runs in 8-bit integers, more than twice as fast as in floats. The
-backward pass skips tokens whose gradient is zero, so a row that the loss leaves out costs no more.
+backward pass skips tokens whose gradient is zero, so a row that the loss leaves out costs no more. On a
+GPU everything is in bfloat16, and left to autograd.
 """
 
 import functools
@@ -48,13 +49,18 @@ def _float_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
 class FrozenMatrix:
     def __init__(self, weight: Tensor, may_round: bool) -> None:
         rounded = may_round and weight.is_cpu and platform.machine() in ("x86_64", "AMD64")
+        weight = weight if weight.is_cpu else weight.bfloat16()
         product = _integer_product if rounded else _float_product
         self.times, self.times_transposed = product(weight), product(weight.T)
 
     def linear(self, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
         """x @ (weight + b @ a).T, with one pair of factors for each matrix stacked in this one."""
+        x = x if x.is_cpu else x.bfloat16()
         if not a:
             return self.times(x)
+        if not x.is_cpu:
+            factors: Tensor = cast(Any, torch).block_diag(*b)
+            return torch.addmm(self.times(x), x @ torch.cat(list(a)).bfloat16().T, factors.bfloat16().T)
         return cast(Tensor, cast(Any, _Linear).apply(x, self, torch.cat(list(a)), *b))
 
 

@@ -8,9 +8,11 @@ import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .attention import attend
+from .attention import attention
+from .dialect import VERSION, VERSION_KEY
 from .files import replacing
 from .frozen import FrozenMatrix
 
@@ -34,6 +36,8 @@ class Row:
     tokens: Sequence[int]
     start: int
     parts: Sequence[Tensor]
+    # As a part, the row is kept as if it and what it saw had stood this many positions later.
+    shift: int = 0
 
 
 class Granite:
@@ -86,6 +90,7 @@ class Granite:
             writer.add_type("adapter")
             writer.add_string("adapter.type", "lora")
             writer.add_float32("adapter.lora.alpha", float(RANK))
+            writer.add_uint32(VERSION_KEY, VERSION)
             for name, tensor in self.lora.items():
                 writer.add_tensor(name, tensor.detach().half().cpu().numpy())
             writer.write_header_to_file()
@@ -93,9 +98,9 @@ class Granite:
             writer.write_tensors_to_file()
             writer.close()
 
-    def states(self, rows: Sequence[Row]) -> list[Tensor]:
-        """Each row's last hidden states, with the adapter on."""
-        return list(torch.split(self._forward(rows, None), [len(row.tokens) for row in rows]))
+    def states(self, rows: Sequence[Row]) -> Tensor:
+        """The last hidden states, row after row, with the adapter on."""
+        return self._forward(rows, None)
 
     def parts(self, rows: Sequence[Row]) -> list[Tensor]:
         """Each row's keys and values, with the adapter off."""
@@ -104,35 +109,37 @@ class Granite:
             self._forward(rows, layers)
         return [part.clone() for part in torch.split(torch.stack(layers), [len(r.tokens) for r in rows], 3)]
 
-    def moved(self, part: Tensor, by: int) -> Tensor:
-        """A part as if it had been computed `by` positions later."""
-        return torch.stack([_rotated(part[:, 0].float(), by * self.frequencies).half(), part[:, 1]], 1)
-
     def logits(self, states: Tensor, vocabulary: Tensor | None = None) -> Tensor:
         table = self.embeddings if vocabulary is None else self.embeddings[vocabulary]
         return F.linear(states, table) / self.logit_scale
 
     def _forward(self, rows: Sequence[Row], keep: list[Tensor] | None) -> Tensor:
         """Runs rows side by side. Given `keep`, the adapter is off and keys and values go into it."""
-        tokens = torch.tensor([token for row in rows for token in row.tokens], device=self.device)
-        positions = [row.start + at for row in rows for at in range(len(row.tokens))]
-        angles = torch.tensor(positions, device=self.device)[:, None, None] * self.frequencies
         lengths, adapted = [len(row.tokens) for row in rows], keep is None
+        tokens = torch.from_numpy(np.concatenate([row.tokens for row in rows])).to(self.device)
+        positions = np.concatenate([np.arange(len(row.tokens)) + row.start for row in rows])
+        turns = self._turns(positions)
+        kept_turns = self._turns(positions + np.repeat([row.shift for row in rows], lengths))
+        attend = attention(lengths, [row.parts for row in rows], self.device)
         x = self.embeddings[tokens] * self.embedding_scale
         for layer in range(self.layers):
             projected = self._linear(self._norm(x, f"blk.{layer}.attn_norm"), layer, QKV, adapted)
-            q, k, v = (each.reshape(len(x), -1, self.head_size) for each in projected)
-            own = torch.stack([_rotated(k, angles), v]).transpose(1, 2)
+            q, k, v = (each.float().reshape(len(x), -1, self.head_size) for each in projected)
             if keep is not None:
-                keep.append(own.half())
-            earlier = [[part[layer] for part in row.parts] for row in rows]
-            mixed = attend(_rotated(q, angles) * self.attention_scale, own, lengths, earlier)
+                keep.append(torch.stack([_rotated(k, kept_turns), v]).transpose(1, 2).half())
+            own = torch.stack([_rotated(k, turns), v]).transpose(1, 2)
+            mixed = attend(layer, _rotated(q, turns) * self.attention_scale, own)
             [change] = self._linear(mixed.flatten(1), layer, OUTPUT, adapted)
             x = torch.add(x, change, alpha=self.residual_scale)
             gate, up = self._linear(self._norm(x, f"blk.{layer}.ffn_norm"), layer, GATE_UP, adapted)
             [change] = self._linear(F.silu(gate) * up, layer, DOWN, adapted)
             x = torch.add(x, change, alpha=self.residual_scale)
         return self._norm(x, "output_norm")
+
+    def _turns(self, positions: NDArray[np.int_]) -> Tensor:
+        """The rotation of each pair of channels at each position, as a complex number."""
+        angles = torch.from_numpy(positions).to(self.device)[:, None, None] * self.frequencies
+        return torch.polar(torch.ones_like(angles), angles)
 
     def _linear(self, x: Tensor, layer: int, group: tuple[str, ...], adapted: bool) -> Sequence[Tensor]:
         matrix, sizes = self.matrices[layer, group]
@@ -144,7 +151,7 @@ class Granite:
         return F.rms_norm(x, x.shape[-1:], self.norms[name], 1e-5)
 
 
-def _rotated(x: Tensor, angles: Tensor) -> Tensor:
+def _rotated(x: Tensor, turns: Tensor) -> Tensor:
     """Rotary position embedding, over neighbouring pairs of channels as in llama.cpp."""
     pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
-    return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2)
+    return torch.view_as_real(pairs * turns).flatten(-2)

@@ -1,14 +1,16 @@
 """The training loop that both adapters share: options, schedule, checkpoints and resuming."""
 
 import argparse
+import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from .corpus import CORPUS
 from .files import replacing
@@ -16,7 +18,10 @@ from .files import replacing
 WARM_UP_STEPS = 12
 # The learning rate falls to zero over this last share of a run.
 DECAY_SHARE = 0.7
-CHECKPOINT_STEPS = 10
+CHECKPOINT_STEPS = {"cpu": 10, "cuda": 100}
+MAX_WORKERS = 3
+
+Made = TypeVar("Made")
 
 # Gives the loss of one step, from the step's number and a generator seeded for it, and figures to log.
 Objective = Callable[[int, random.Random], tuple[Tensor, dict[str, float]]]
@@ -41,6 +46,30 @@ def prepare(seed: int) -> None:
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
     torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def workers(device: str) -> int:
+    """How many processes prepare batches. Training on a CPU leaves no core for that."""
+    return 0 if device == "cpu" else min(MAX_WORKERS, (os.cpu_count() or 1) - 1)
+
+
+def made_ahead(make: Callable[[int], Made], workers: int) -> Callable[[int], Made]:
+    """`make` for consecutive steps, run ahead in other processes."""
+
+    class Steps(Dataset[Made]):
+        def __getitem__(self, step: int) -> Made:
+            return make(step)
+
+    made: Iterator[Made] | None = None
+
+    def take(step: int) -> Made:
+        nonlocal made
+        if made is None:
+            steps = range(step, 1 << 40)
+            made = iter(DataLoader(Steps(), None, sampler=steps, num_workers=workers, collate_fn=lambda x: x))
+        return next(made)
+
+    return take if workers else make
 
 
 def train(
@@ -74,7 +103,7 @@ def train(
         recent.append(figures)
         seconds = time.monotonic() - began
         progress = share_done()
-        if step % CHECKPOINT_STEPS == 0 or progress >= 1:
+        if step % CHECKPOINT_STEPS[torch.device(args.device).type] == 0 or progress >= 1:
             means = ", ".join(
                 f"{key} {sum(each[key] for each in recent) / len(recent):.3g}" for key in figures
             )

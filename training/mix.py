@@ -3,37 +3,45 @@
 import random
 from dataclasses import replace
 
-from .chat import Call, Turn
+from .chat import Turn
 from .corpus import Catalog
 from .decisions import Decision, decisions
 from .dialogues import Dialogues
-from .disguise import Disguise, disguised
+from .disguise import disguised
 from .ranking import Ranker
 from .variations import Variations, as_sentence, listed_words, unlisted
 
-# Shares of a batch. The first six are folders of the corpus; the rest are made from those.
-SHARES = {
-    "general": 25,
-    "caution": 17,
-    "intents": 11,
-    "terse": 5,
-    "schemas": 9,
+# Shares of a batch: folders of the corpus, and then what is made from those.
+FOLDERS = {
+    "general": 29,
+    "schemas": 13,
+    "conversations": 12,
+    "caution": 11,
+    "terse": 8,
+    "intents": 5,
+    "directories": 2,
     "drills": 2,
-    "remarks": 7,
-    "variations": 13,
-    "dialogues": 6,
-    "unlisted": 5,
 }
+SHARES = FOLDERS | {"remarks": 3, "variations": 8, "dialogues": 5, "unlisted": 2}
 MADE_FROM = {
     "remarks": ["general", "intents", "terse"],
     "variations": ["general", "general", "caution"],
     "dialogues": ["general", "schemas", "schemas"],
     "unlisted": ["general", "general", "caution"],
 }
-# Each block costs a forward pass, so a round keeps to a few catalogs, each under one disguise.
+# To spare blocks, a round keeps to a few catalogs, each under one disguise.
 ROUND_STEPS = 200
-CATALOGS_PER_ROUND = {"general": 16, "schemas": 5, "terse": 10, "drills": 1}
-TAG_WEIGHTS = {"paraphrased": 0.8, "several": 1.5, "missing-value": 0.6, "not-english": 0.7}
+CATALOGS_PER_ROUND = {
+    "general": 16,
+    "caution": 10,
+    "terse": 8,
+    "intents": 8,
+    "schemas": 5,
+    "conversations": 5,
+}
+TAG_WEIGHTS = {"several": 1.7, "missing-value": 0.6, "not-english": 0.8}
+# The share of calls whose tool the model also learns to describe.
+DESCRIBED = 0.2
 SYSTEM_PROMPTS = [
     "You are a helpful assistant.",
     "You are a voice assistant. Keep answers short.",
@@ -43,15 +51,27 @@ MAX_TRIES = 500
 
 
 class Mix:
-    def __init__(self, catalogs: list[Catalog], ranker: Ranker, seed: int, per_folder: int = 0) -> None:
-        """`per_folder`, if given, is how many catalogs of each folder a round takes."""
+    def __init__(
+        self,
+        catalogs: list[Catalog],
+        ranker: Ranker,
+        seed: int,
+        per_folder: int = 0,
+        spares_blocks: bool = True,
+    ) -> None:
+        """`per_folder`, if given, is how many catalogs of each folder a round takes.
+
+        On a CPU a new block costs more than the rest of a decision. Unless the mix `spares_blocks`, every
+        decision has a disguise of its own, any catalog, and more rivals.
+        """
         self.catalogs, self.ranker, self.seed, self.per_folder = catalogs, ranker, seed, per_folder
+        self.spares_blocks = spares_blocks
         self.remarks = [case for each in catalogs if each.group == "remarks" for case in each.cases]
         self.variations = {c: Variations(c) for c in catalogs if c.group in MADE_FROM["variations"]}
         self.dialogues = {c: Dialogues(c) for c in catalogs if c.group in MADE_FROM["dialogues"]}
         self.listed_words = listed_words(catalogs)
         self.round = -1
-        self.disguises: dict[Catalog, Disguise] = {}
+        self.drawn_from: dict[str, list[Catalog]] = {}
 
     def batch(self, step: int, size: int, rng: random.Random) -> list[Decision]:
         if step // ROUND_STEPS != self.round:
@@ -64,28 +84,24 @@ class Mix:
                 batch.append(decision)
             if len(batch) == size:
                 return batch
-        raise ValueError(f"the corpus has too few cases in the folders {', '.join(list(SHARES)[:6])}")
+        raise ValueError(f"the corpus has too few cases in the folders {', '.join(FOLDERS)}")
 
     def _begin_round(self, number: int) -> None:
-        """Takes the next catalogs of each folder in turn, and disguises them anew."""
-        self.round, self.disguises = number, {}
-        for group in sorted({each.group for each in self.catalogs if each.tools}):
+        """Takes the next catalogs of each folder in turn."""
+        self.round = number
+        for group in {each.group for each in self.catalogs if each.tools}:
             members = [each for each in self.catalogs if each.group == group and each.tools and each.cases]
             random.Random(f"{self.seed} {group}").shuffle(members)
-            count = min(self.per_folder or CATALOGS_PER_ROUND.get(group, len(members)), len(members))
-            for at in range(number * count, (number + 1) * count):
-                catalog = members[at % len(members)]
-                self.disguises[catalog] = disguised(
-                    catalog, random.Random(f"{self.seed} {number} {catalog.name}")
-                )
+            count = self.per_folder or CATALOGS_PER_ROUND.get(group, 1)
+            count = min(count, len(members)) if self.spares_blocks else len(members)
+            self.drawn_from[group] = [members[(number * count + at) % len(members)] for at in range(count)]
 
     def _draw(self, source: str, rng: random.Random) -> Decision | None:
-        group = rng.choice(MADE_FROM.get(source, [source]))
-        catalogs = [each for each in self.disguises if each.group == group]
+        catalogs = self.drawn_from.get(rng.choice(MADE_FROM.get(source, [source])))
         cases = self.remarks if source == "remarks" else None
         if not catalogs or cases == []:
             return None
-        catalog = rng.choice(catalogs)
+        [catalog] = rng.choices(catalogs, [len(each.cases) ** 0.5 for each in catalogs])
         if source == "variations":
             decision = self.variations[catalog].draw(rng)
         elif source == "dialogues":
@@ -98,10 +114,28 @@ class Mix:
             [decision] = rng.choices(options, [1 if len(each.turns) == 1 else 2 for each in options])
         if decision is None:
             return None
+        rivals = (
+            self._rivals(catalog, decision, rng) if self.spares_blocks else self._many(catalog, decision, rng)
+        )
+        rivals = [] if source == "unlisted" else rivals
+        masks = random.Random(f"{self.seed} {self.round} {catalog.name}") if self.spares_blocks else rng
+        disguise = disguised(catalog, masks, decision.names(rivals))
         if source == "unlisted":
-            return unlisted(decision.among([], self.disguises[catalog]), self.listed_words, rng)
+            return unlisted(decision.among([], disguise), self.listed_words, rng)
+        if decision.call and rng.random() < DESCRIBED:
+            decision = replace(
+                decision, needed=catalog.tools[decision.call.name]["description"].split(". ")[0]
+            )
         decision = _roughened(replace(decision, kind=source) if source == "remarks" else decision, rng)
-        return decision.among(self._rivals(catalog, decision, rng), self.disguises[catalog])
+        return decision.among(rivals, disguise)
+
+    def _many(self, catalog: Catalog, decision: Decision, rng: random.Random) -> list[str]:
+        """The suspects, the nearest wrong tool, and one of the next few."""
+        right = decision.call.name if decision.call else None
+        nearest = [name for name in self.ranker.scores(catalog, decision.query) if name != right]
+        suspects = [name for name in decision.suspects if name != right]
+        further = rng.choices(nearest[1:5], [8, 4, 2, 1][: len(nearest[1:5])]) if nearest[1:] else []
+        return list(dict.fromkeys(rng.sample(suspects, min(2, len(suspects))) + nearest[:1] + further))[:3]
 
     def _rivals(self, catalog: Catalog, decision: Decision, rng: random.Random) -> list[str]:
         """Wrong tools that the product would appraise: suspects, then those that retrieval ranks high."""
@@ -125,13 +159,9 @@ def _roughened(decision: Decision, rng: random.Random) -> Decision:
     """Varies what must not matter: the system prompt, capitals and punctuation."""
     if not decision.system and rng.random() < 0.15:
         decision = replace(decision, system=rng.choice(SYSTEM_PROMPTS))
-    call = decision.call
-    # Leaving out some arguments buys more choices for the same time.
-    if call and decision.kind == "paraphrased" and rng.random() < 0.4:
-        call = Call(call.name, None)
-    if len(decision.turns) > 1 or (call and call.arguments):
+    if len(decision.turns) > 1 or (decision.call and decision.call.arguments):
         return decision
     text = decision.turns[0].text
     if rng.random() < 0.3:
         text = as_sentence(text) if text.islower() else text.lower().rstrip(".?!") or text
-    return replace(decision, call=call, turns=(Turn("user", text),))
+    return replace(decision, turns=(Turn("user", text),))

@@ -94,6 +94,16 @@ pub struct Config {
     /// The weight of embeddings against BM25, from 0 to 1
     #[arg(long, global = true, value_name = "WEIGHT", env = "SHORTLIST_DENSE_WEIGHT")]
     pub dense_weight: Option<f32>,
+    /// If no tool suits, have the model describe the one that it needs, and search for that [default: false]
+    #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_REWRITE")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub rewrite: Option<bool>,
+    /// Let tools that were called together, in the log or in one example, lift one another [default: false]
+    #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_SETS")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub sets: Option<bool>,
     /// Where the model runs [default: auto]
     #[arg(long, global = true, env = "SHORTLIST_DEVICE")]
     pub device: Option<DeviceChoice>,
@@ -215,6 +225,8 @@ impl Config {
             top_k: list_or(self.top_k, file.top_k),
             min_confidence: [file.min_confidence, self.min_confidence].concat(),
             dense_weight: self.dense_weight.or(file.dense_weight),
+            rewrite: self.rewrite.or(file.rewrite),
+            sets: self.sets.or(file.sets),
             device: self.device.or(file.device),
             threads: self.threads.or(file.threads),
             ctx: self.ctx.or(file.ctx),

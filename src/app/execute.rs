@@ -14,7 +14,7 @@ use crate::machine::measure::{self, Meter, Reading};
 use crate::mcp::Pool;
 use crate::mcp::result::{self, CallError};
 use crate::router::{
-    Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice, is_failure,
+    Answer, Finish, Outcome, PHRASE_STRATEGY, Record, Request, StepCall, ToolChoice, guessing, is_failure,
 };
 
 const REPEATED: &str = "Error: this same call was made before, and is not repeated";
@@ -52,11 +52,18 @@ impl<'a> Execution<'a> {
         request: &Request,
         mut step: impl FnMut(Request) -> F,
     ) -> Result<Answer, Error> {
-        let mut options = request.options.clone();
+        let (mut options, mut guess) = (request.options.clone(), None);
+        // How many turns and calls there were before the last step that was no guess.
+        let mut fork = (0, 0);
         loop {
-            let conversation = request.conversation.followed_by(self.turns.iter().cloned());
+            let is_guess = guess.is_some();
+            if !is_guess {
+                fork = (self.turns.len(), self.executed.len());
+            }
+            let conversation = request.conversation.followed_by(self.turns[..fork.0].iter().cloned());
             let Answer { calls, text, record, reading } =
-                step(Request { conversation, options: options.clone() }).await?;
+                step(Request { conversation, options: guess.take().unwrap_or_else(|| options.clone()) })
+                    .await?;
             let is_phrase = record.strategy == PHRASE_STRATEGY;
             self.record.add_step(record);
             self.readings.extend(reading);
@@ -73,16 +80,33 @@ impl<'a> Execution<'a> {
                 // Its result is the reply, so that no model is waited for.
                 self.text = self.executed.iter().map(|executed| &*executed.result).collect();
             }
-            if is_phrase || first == self.executed.len() || !returned.is_empty() {
+            if is_phrase || (first == self.executed.len() && !is_guess) || !returned.is_empty() {
                 return Ok(self.answer(returned));
             }
-            let is_stuck = self.executed[first..].iter().all(|call| call.outcome == Outcome::Repeated);
+            let is_stuck =
+                !is_guess && self.executed[first..].iter().all(|call| call.outcome == Outcome::Repeated);
             let limit = self.limit_reached();
             // A demand for a call is met by the first step.
             let must_answer = is_stuck || limit.is_some();
             options.tool_choice = if must_answer { ToolChoice::None } else { ToolChoice::Auto };
             self.record.warnings.extend(limit);
+            if !must_answer && self.pool.settings.recovers() && self.only_lookups_failed(first) {
+                let tried: Vec<_> = self.executed[fork.1..].iter().map(|executed| &executed.call).collect();
+                let is_allowed = |tool: &Tool| self.is_ours(tool) && self.pool.settings.allows(tool);
+                guess = guessing(&options, self.catalog, &tried, is_allowed);
+            }
         }
+    }
+
+    /// Whether a call from position `first` on has failed, and none of those that did was an action or refused.
+    fn only_lookups_failed(&self, first: usize) -> bool {
+        let mut failed =
+            self.executed[first..].iter().filter(|executed| is_failure(&executed.result)).peekable();
+        let is_lookup = |executed: &Executed| {
+            !matches!(executed.outcome, Outcome::Refused | Outcome::Repeated)
+                && self.tool_to_run(&executed.call).is_some_and(Tool::only_reads)
+        };
+        failed.peek().is_some() && failed.all(is_lookup)
     }
 
     /// The text of every step so far, with one record of the whole.
@@ -119,7 +143,11 @@ impl<'a> Execution<'a> {
 
     fn tool_to_run(&self, call: &Call) -> Option<&'a Tool> {
         let tool = &*self.catalog.tools()[self.catalog.find(&call.name, call.server.as_deref())?];
-        (self.pool.serves(tool) && !self.job.clients_tools.contains(&tool.name)).then_some(tool)
+        self.is_ours(tool).then_some(tool)
+    }
+
+    fn is_ours(&self, tool: &Tool) -> bool {
+        self.pool.serves(tool) && !self.job.clients_tools.contains(&tool.name)
     }
 
     async fn deal_with(&mut self, tool: &Tool, call: Call, history: &Conversation) {

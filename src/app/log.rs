@@ -3,6 +3,7 @@
 //! It is written through a write-ahead log, so a killed daemon loses no row, a power cut loses at most the last
 //! ones, and it can be read while the daemon runs. Damage costs only the rows that it has hit.
 
+mod history;
 mod rows;
 
 use std::fs;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::warn;
 
+pub(super) use self::history::history;
 use self::rows::is_damage;
 use super::tool_list::ToolList;
 use crate::base::paths;

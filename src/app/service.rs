@@ -95,7 +95,8 @@ impl Service {
 
     /// One reply of the model. It takes the model's thread only for that long.
     async fn step(&self, toolbox: Arc<Toolbox>, request: Request, job: &Job) -> Result<Answer, Error> {
-        let (cancel, on_text) = (job.cancel.clone(), job.on_text.clone());
+        let (cancel, on_text) =
+            (job.cancel.clone(), job.on_text.clone().filter(|_| request.options.guess_among.is_none()));
         let answering = self.model.run(&job.cancel, move |router| {
             let mut send = |text: &str| on_text.iter().for_each(|on_text| on_text(text));
             router.answer(&toolbox, &request, Control { cancel, on_text: Some(&mut send) })

@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 
 use super::config::Config;
 use super::daemon::Daemon;
+use super::log;
 use super::model::Model;
 use super::recorder::Recorder;
 use super::serve_settings::ServeSettings;
@@ -25,7 +26,7 @@ use crate::machine::measure::{self, Meter};
 use crate::machine::scheduling;
 use crate::mcp::Pool;
 use crate::models::{self, Llm, Trained};
-use crate::policy::{Examples, OverlayFiles, Policy, Thresholds, ValueLists};
+use crate::policy::{Examples, History, OverlayFiles, Policy, Thresholds, ValueLists};
 use crate::retrieval::{Embedder, Fusion};
 use crate::router::{Indexer, Options, Planner, Router, Strategy};
 
@@ -54,6 +55,7 @@ impl Config {
             budget: self.budget.map(NonZeroUsize::get),
             top_k: only(&self.top_k, "--top-k")?.map(|k| k.get()),
             fusion: dense_weight.map_or_else(Fusion::default, Fusion::Weighted),
+            rewrites: self.rewrite.unwrap_or_default(),
             min_confidence: Thresholds::default().with(&self.min_confidence),
             phrases: self.serve.phrases.clone().into(),
             prefill_speedup: self
@@ -72,6 +74,14 @@ impl Config {
     }
 
     pub fn indexer(&self) -> Result<Indexer> {
+        self.indexer_with(self.history_for_sets())
+    }
+
+    fn history_for_sets(&self) -> History {
+        if self.sets == Some(true) { log::history(&self.serve.log_path()) } else { History::default() }
+    }
+
+    fn indexer_with(&self, history: History) -> Result<Indexer> {
         let trained = self.trained()?;
         let policy = Policy {
             trained_on: trained.as_ref().and_then(|trained| trained.catalog.clone()),
@@ -82,6 +92,8 @@ impl Config {
             values: ValueLists::load(&self.values)?.into(),
             thresholds: Thresholds::default().with(&self.min_confidence),
             phrases: self.serve.phrases.clone(),
+            history,
+            uses_sets: self.sets.unwrap_or_default(),
         };
         let files = || models::embedder(self.embedder.as_deref());
         let embedder = match (&self.script, trained) {
@@ -94,8 +106,12 @@ impl Config {
 
     /// Reads the catalog files and starts the MCP servers, without waiting for those.
     pub fn served(&self) -> Result<Arc<Served>> {
+        self.served_with(self.history_for_sets())
+    }
+
+    fn served_with(&self, history: History) -> Result<Arc<Served>> {
         let (files, pool) = (self.catalog()?, Pool::start(&self.mcp)?);
-        Ok(Served::new(&self.tools, files, pool, self.indexer()?)?.into())
+        Ok(Served::new(&self.tools, files, pool, self.indexer_with(history)?)?.into())
     }
 
     pub fn select_device(&self) -> Result<Device> {
@@ -255,7 +271,8 @@ impl Config {
             tracing::warn!("--execute runs nothing until --allow names some tools");
         }
         let recorder = Recorder::start(settings)?;
-        Ok(Daemon::new(self.service(self.served()?, true)?, recorder, settings).into())
+        let served = self.served_with(log::history(&settings.log_path()))?;
+        Ok(Daemon::new(self.service(served, true)?, recorder, settings).into())
     }
 }
 

@@ -9,12 +9,17 @@ use super::score::{Score, score, score_with_pending};
 use super::suite::{Case, Suite};
 use super::trial::{Arm, Outcome, Share, Slot, Sweep, Trial, Variant};
 use crate::base::text::head;
+use crate::chat::Call;
 use crate::machine::measure::{Reading, peak_memory_bytes};
-use crate::router::{Answer, Control, Finish, Options, Request, RouteError, Router, Strategy, Toolbox};
+use crate::router::{
+    Answer, Control, Finish, Options, Request, RouteError, Router, Strategy, Toolbox, guessing,
+};
 
 /// A budget that leaves the length of a menu to `top_k` or to the oracle.
 const NO_BUDGET: usize = 1 << 20;
 const REQUEST_BYTES: usize = 200;
+/// With the default `--max-steps`, the fifth failure gets no guess.
+const MAX_FAILED_LOOKUPS: usize = 5;
 
 /// A stage's tools, ready for requests.
 pub struct Bench<'a> {
@@ -23,6 +28,7 @@ pub struct Bench<'a> {
     pub tools: &'a [usize],
     pub toolbox: Toolbox,
     pub options: &'a Options,
+    pub recovers: bool,
 }
 
 /// A trial whose energy has yet to settle.
@@ -40,6 +46,7 @@ impl Bench<'_> {
         let request =
             Request { conversation: case.conversation.clone(), options: self.options(slot.variant, &wanted) };
         let answered = router.answer(&self.toolbox, &request, Control::new(interrupt()));
+        let answered = answered.and_then(|answer| self.recovered(router, &request, &wanted, answer));
         let mut trial = Trial {
             slot,
             tag: case.tag.clone(),
@@ -72,6 +79,44 @@ impl Bench<'_> {
             Err(_) => {}
         }
         Ok(Attempt { trial, reading })
+    }
+
+    /// No call is run here, so a lookup is taken to fail exactly when its tool is wrong. A real one may not.
+    fn recovered(
+        &self,
+        router: &mut Router,
+        request: &Request,
+        wanted: &[usize],
+        mut answer: Answer,
+    ) -> Result<Answer, RouteError> {
+        let (catalog, mut tried) = (self.toolbox.catalog(), Vec::new());
+        let fails = |call: &Call| {
+            catalog
+                .find(&call.name, call.server.as_deref())
+                .is_some_and(|tool| !wanted.contains(&tool) && catalog.tools()[tool].only_reads())
+        };
+        while self.recovers
+            && !request.options.is_baseline()
+            && tried.len() < MAX_FAILED_LOOKUPS
+            && !answer.calls.is_empty()
+            && answer.calls.iter().all(fails)
+        {
+            tried.extend(answer.calls.iter().cloned());
+            let Some(options) = guessing(&request.options, catalog, &Vec::from_iter(&tried), |_| true) else {
+                break;
+            };
+            let request = Request { conversation: request.conversation.clone(), options };
+            let guess = router.answer(&self.toolbox, &request, Control::new(interrupt()))?;
+            answer.reading = Reading::block(answer.reading.iter().chain(&guess.reading));
+            answer.record.latency_ms.total += guess.record.latency_ms.total;
+            answer.record.cpu_ms += guess.record.cpu_ms;
+            answer.record.add(guess.record);
+            if guess.calls.is_empty() {
+                break;
+            }
+            answer.calls = guess.calls;
+        }
+        Ok(answer)
     }
 
     fn options(&self, variant: Variant, wanted: &[usize]) -> Options {

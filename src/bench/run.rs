@@ -85,10 +85,13 @@ pub struct Rig {
     pub fallbacks: BTreeMap<String, FallbackSettings>,
     pub indexer: Indexer,
     pub options: Options,
+    /// Take a lookup with a wrong tool to have failed, and recover from it.
+    pub recovers: bool,
     pub root: Root,
     pub thresholds: Vec<Threshold>,
     pub value_files: Vec<PathBuf>,
-    /// The limits on memory and context that the user set, and the checksums of `--adapter`, by name.
+    /// The limits on memory and context that the user set, the checksums of `--adapter`, and the methods
+    /// that were switched on, by name.
     pub limits: BTreeMap<String, serde_json::Value>,
 }
 
@@ -162,7 +165,13 @@ impl<'a> Runner<'a> {
         let toolbox =
             self.rig.indexer.toolbox(Arc::new(Catalog::new(tools)?), Persist::MemoryOnly, interrupt())?;
         self.router.planner().catalog_tokens(&toolbox)?;
-        Ok(Bench { suite: self.suite, tools: &stage.tools, toolbox, options: &self.rig.options })
+        Ok(Bench {
+            suite: self.suite,
+            tools: &stage.tools,
+            toolbox,
+            options: &self.rig.options,
+            recovers: self.rig.recovers,
+        })
     }
 
     fn stage(&mut self, stage: &'a Stage, blocks: &[Block]) -> Result<()> {

@@ -31,6 +31,11 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "RULE", value_delimiter = ',', env = "SHORTLIST_ALLOW")]
     #[serde(deserialize_with = "one_or_many")]
     pub allow: Vec<Rule>,
+    /// When a lookup fails, try the next-best tool that is allowed and marked read-only [default: false]
+    #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_RECOVER")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    recover: Option<bool>,
     /// The most rounds of calls in one request [default: 5]
     #[arg(long, global = true, value_name = "N", env = "SHORTLIST_MAX_STEPS")]
     max_steps: Option<NonZeroU32>,
@@ -69,6 +74,7 @@ impl Settings {
             files: list_or(self.files, file.files),
             execute: self.execute.or(file.execute),
             allow: list_or(self.allow, file.allow),
+            recover: self.recover.or(file.recover),
             max_steps: self.max_steps.or(file.max_steps),
             max_result: self.max_result.or(file.max_result),
             execute_timeout: self.execute_timeout.or(file.execute_timeout),
@@ -86,6 +92,10 @@ impl Settings {
 
     pub fn executes(&self) -> bool {
         self.execute.unwrap_or_default()
+    }
+
+    pub fn recovers(&self) -> bool {
+        self.recover.unwrap_or_default()
     }
 
     /// Whether a rule names `tool`. What its server says about it plays no part.

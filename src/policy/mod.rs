@@ -5,6 +5,7 @@
 
 pub mod corrections;
 mod examples;
+mod history;
 mod overlay;
 mod pattern;
 mod phrases;
@@ -15,6 +16,7 @@ mod values;
 mod watched;
 
 pub use self::examples::{ExampleIndex, ExampleSet, Examples, side_file};
+pub use self::history::{History, Sets, Use};
 pub use self::overlay::{Overlay, OverlayFiles, Wording, template};
 pub use self::pattern::Pattern;
 pub use self::phrases::{Phrase, words as phrase_words};
@@ -38,6 +40,9 @@ pub struct Policy {
     pub values: std::sync::Arc<ValueLists>,
     pub thresholds: Thresholds,
     pub phrases: Vec<Phrase>,
+    pub history: History,
+    /// Tools that were called together lift one another.
+    pub uses_sets: bool,
     /// The digest of the tools that the adapters of `--adapter` were trained on.
     pub trained_on: Option<String>,
 }

@@ -3,10 +3,11 @@
 //! Each stage takes the value of the one before it and returns its own. Every front end comes through
 //! [`Router::answer`], so a benchmark measures what the daemon serves.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::admit::{Rules, admit};
+use super::admit::{Admitted, Rules, admit};
 use super::caller::{Caller, Profile, Proposal};
 use super::claims::ClaimFilter;
 use super::error::RouteError;
@@ -15,6 +16,7 @@ use super::offer;
 use super::phrase::phrase_answer;
 use super::planner::{Planner, most_tools};
 use super::rank::{Ranked, Ranking, rank};
+use super::record::Record;
 use super::reply::Replier;
 use super::request::{Answer, Control, Options, Request, Strategy, ToolChoice};
 use super::scope::{Denied, allowed_part};
@@ -24,7 +26,7 @@ use super::task::Task;
 use super::toolbox::Toolbox;
 use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
-use crate::chat::{Conversation, Message, Role};
+use crate::chat::{Call, Conversation, Message, Role};
 use crate::llm::{Lane, Prefixes};
 use crate::machine::measure::{Meter, cpu_time, millis};
 use crate::retrieval::{Candidate, RankOptions};
@@ -182,6 +184,17 @@ impl Router {
             None => self.caller.write(&task, &mut filtered)?,
         };
 
+        // Record, once the stages below are done.
+        let profile = self.profile().clone();
+        let record = |admitted: &Admitted, proposal: Proposal| -> Result<Record, RouteError> {
+            let mut record = admitted.record(proposal.record, &profile, catalog);
+            let tool_tokens = if record.menu.is_empty() { 0 } else { planner.catalog_tokens(toolbox)? };
+            record.full_prompt_tokens = proposal.frame_tokens + tool_tokens;
+            record.strategy = strategy.to_string();
+            record.latency_ms.retrieval = millis(retrieval);
+            Ok(record)
+        };
+
         // Admit.
         let (conversation, offer, always) = (&conversation, offer.as_ref(), toolbox.always());
         let rules = Rules {
@@ -196,6 +209,18 @@ impl Router {
             wording,
         };
         let mut admitted = admit(&proposal, &rules).map_err(|error| self.profile().blame(error))?;
+        if let Some(tools) = &options.guess_among {
+            let may_guess = |call: &Call| {
+                catalog.find(&call.name, call.server.as_deref()).is_some_and(|tool| tools.contains(&tool))
+            };
+            let calls = admitted.calls.iter().cloned().filter(may_guess).collect();
+            return Ok(Answer {
+                calls,
+                text: String::new(),
+                record: Record { withheld: Vec::new(), pending: Vec::new(), ..record(&admitted, proposal)? },
+                reading: None,
+            });
+        }
         if is_dropped && admitted.calls.is_empty() {
             admitted.say(&wording.dropped);
         }
@@ -207,7 +232,7 @@ impl Router {
         let replier = Replier { caller: &mut *self.caller, task: &task, rules, report: report.as_ref() };
         let own = replier.reply(&mut proposal, &mut admitted, &mut filtered)?;
         filter.flush().iter().for_each(|piece| control.send(piece));
-        let mut text = proposal.text.filter(|_| !filter.has_caught_a_claim()).unwrap_or_default();
+        let mut text = proposal.text.take().filter(|_| !filter.has_caught_a_claim()).unwrap_or_default();
         let is_silenced = filter.has_caught_a_claim() && admitted.calls.is_empty();
         if let Some(own) = own.or(is_silenced.then(|| wording.nothing_done.clone())) {
             let own = if text.is_empty() { own } else { format!(" {own}") };
@@ -215,12 +240,7 @@ impl Router {
             text += &own;
         }
 
-        // Record.
-        let mut record = admitted.record(proposal.record, self.profile(), catalog);
-        let tool_tokens = if record.menu.is_empty() { 0 } else { planner.catalog_tokens(toolbox)? };
-        record.full_prompt_tokens = proposal.frame_tokens + tool_tokens;
-        record.strategy = strategy.to_string();
-        record.latency_ms.retrieval = millis(retrieval);
+        let record = record(&admitted, proposal)?;
         Ok(Answer { calls: admitted.calls, text, record, reading: None })
     }
 
@@ -236,6 +256,10 @@ impl Router {
             let whole = Ranked { candidates: candidates.collect(), best_denied: None };
             return Ok(Ranking { whole, ..Ranking::default() });
         }
+        if let Some(tools) = &options.guess_among {
+            let all = RankOptions { k: toolbox.catalog().len(), fusion: options.fusion };
+            return Ok(rank(toolbox, conversation, all)?.only(tools));
+        }
         // `--top-k` limits what is offered, and never the ranking: a tool's rivals count against its confidence.
         let k = match options.strategy {
             Strategy::Full if !options.min_confidence.is_set() => return Ok(Ranking::default()),
@@ -248,9 +272,9 @@ impl Router {
 
     /// The prefixes of single tools that requests will use, the most useful first.
     pub fn worth_warming(&self, toolbox: &Toolbox, options: &Options) -> anyhow::Result<Vec<Warm>> {
-        // Every request meets the tools of `--always`, so they come first.
+        // Every request meets the tools of `--always`, so they come before even the most used.
         let mut tools: Vec<_> = (0..toolbox.catalog().len()).collect();
-        tools.sort_by_key(|tool| !toolbox.always().contains(tool));
+        tools.sort_by_key(|&tool| (!toolbox.always().contains(&tool), Reverse(toolbox.uses[tool])));
         let kinds: &[fn(usize) -> Warm] = match options.strategy {
             Strategy::Menu | Strategy::Full => &[],
             Strategy::Auto if offer::lists_whole(self.profile(), &self.planner, toolbox, options)? => &[],

@@ -38,6 +38,12 @@ pub struct Ranked {
 }
 
 impl Ranking {
+    /// The whole request's ranking of `tools` alone, which are in rising order.
+    pub(super) fn only(mut self, tools: &[usize]) -> Self {
+        self.whole.candidates.retain(|candidate| tools.binary_search(&candidate.tool).is_ok());
+        Self { whole: self.whole, ..Self::default() }
+    }
+
     /// Takes `tool` out, unless it is a list's only one.
     pub(super) fn remove(&mut self, tool: usize) {
         let lists = self.parts.iter_mut().map(|part| &mut part.ranked).chain([&mut self.whole]);
@@ -56,7 +62,8 @@ impl Ranked {
     }
 }
 
-/// Ranks the tools, in favour of a repeated example's tool and of those that take a value that is named.
+/// Ranks the tools, in favour of a repeated example's tool, of those that take a value that is named, and of
+/// those that go with the best.
 pub fn rank(toolbox: &Toolbox, conversation: &Conversation, options: RankOptions) -> Result<Ranking> {
     let (index, values) = (toolbox.index(), toolbox.values(conversation));
     let favour = |request: &str, scores: &mut [f32]| {
@@ -64,6 +71,7 @@ pub fn rank(toolbox: &Toolbox, conversation: &Conversation, options: RankOptions
         if let Some(tool) = toolbox.example_tool(request).filter(|_| conversation.new_request().is_some()) {
             scores[toolbox.position_in_index(tool)] += EXAMPLE_GAIN;
         }
+        toolbox.sets.lift(scores);
     };
     // The index holds the tools that are out of scope too, and any of them may come first.
     let denied = index.catalog().len() - toolbox.catalog().len();

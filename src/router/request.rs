@@ -64,6 +64,10 @@ pub struct Options {
     pub fusion: Fusion,
     /// The right tools, which a benchmark's oracle puts in place of retrieval's ranking.
     pub oracle: Option<Vec<usize>>,
+    /// If no tool suits, a tuned model describes the one that it needs, and that is searched for.
+    pub rewrites: bool,
+    /// Present for a guess after a failure: the only tools that it may call, in rising order. It writes no text.
+    pub guess_among: Option<Arc<[usize]>>,
     pub tool_choice: ToolChoice,
     pub parallel_calls: bool,
     /// The confidence below which a tool is not called.
@@ -96,6 +100,8 @@ impl Default for Options {
             top_k: None,
             fusion: Fusion::default(),
             oracle: None,
+            rewrites: false,
+            guess_among: None,
             tool_choice: ToolChoice::Auto,
             parallel_calls: true,
             min_confidence: Thresholds::default(),

@@ -24,7 +24,7 @@ impl Record {
     }
 
     /// Adds the cost of a later reply, which also gives the finish.
-    pub(super) fn add(&mut self, cost: Self) {
+    pub fn add(&mut self, cost: Self) {
         if self.prompt_tokens == 0 || cost.prefix == Prefix::Cold {
             self.prefix = cost.prefix;
         }

@@ -12,7 +12,7 @@ use super::hashes::Hashes;
 use crate::base::digest::Digest;
 use crate::catalog::Catalog;
 use crate::chat::Message;
-use crate::policy::{ExampleIndex, ExampleSet, Overlay, Policy, ValueLists, Values};
+use crate::policy::{ExampleIndex, ExampleSet, Overlay, Policy, Sets, ValueLists, Values};
 use crate::retrieval::{Index, Persist};
 
 /// What a toolbox was made from.
@@ -34,6 +34,10 @@ pub struct Toolbox {
     always: Vec<usize>,
     example_index: ExampleIndex,
     values: Arc<ValueLists>,
+    /// By positions in the index.
+    pub(super) sets: Sets,
+    /// How often the model has been shown each tool of the catalog.
+    pub(super) uses: Vec<u32>,
     pub(super) origin: Origin,
     /// The sum of the tools' tokens, for each vocabulary that has counted them.
     pub(super) tokens: Mutex<Vec<(Digest, usize)>>,
@@ -54,6 +58,8 @@ impl Toolbox {
                 .collect(),
             example_index: ExampleIndex::of(&catalog),
             values: policy.values.clone(),
+            sets: if policy.uses_sets { Sets::of(all, &policy.history) } else { Sets::default() },
+            uses: policy.history.uses(&catalog),
             tokens: Mutex::default(),
             variants: Mutex::default(),
             catalog,

@@ -15,6 +15,7 @@ from training import corpus, train_retriever, train_router
 from training.decisions import decisions
 from training.disguise import undisguised
 from training.embedder import Embedder
+from training.examples import encoded
 from training.router import Router
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -74,7 +75,7 @@ def test_the_retriever_learns_resumes_and_loads_in_the_product(home, embedder, c
 
 def test_the_router_learns_and_the_product_gets_its_appraisals(home, embedder, monkeypatch):
     # A few steps teach only the very tools that they see, so these keep the names that are checked below.
-    monkeypatch.setattr("training.mix.disguised", lambda catalog, _rng: undisguised(catalog))
+    monkeypatch.setattr("training.mix.disguised", lambda catalog, *_: undisguised(catalog))
     weights, out = Path(shortlist(home, "models", "path", LLM).stdout.strip()), home / "router.gguf"
     pins = dict(re.findall(r'(?m)^(repository|revision) = "(.*)"', (ROOT / f"models/{LLM}.toml").read_text()))
     tokenizer = Path(hf_hub_download(pins["repository"], "tokenizer.json", revision=pins["revision"]))
@@ -88,7 +89,7 @@ def test_the_router_learns_and_the_product_gets_its_appraisals(home, embedder, m
     for adapter in [ROOT / f"models/{LLM}.router.gguf", out]:
         routing.model.load_adapter(adapter)
         with torch.no_grad():
-            odds.append(float(routing.read([decision], [0])[0].odds[0]))
+            odds.append(float(routing.read([encoded(routing.dialect, decision)]).odds[0, 0]))
     assert odds[1] > odds[0] + 2
 
     flags = ["--tools", home / "tools.json", "--model", manifest_for(LLM, out), "--always", "dim_lamp"]

@@ -17,7 +17,8 @@ from ..train_retriever import (
     GROUP_WEIGHTS,
     INVERSE_TEMPERATURE,
     NO_TOOL_SCORE,
-    catalog_loss,
+    batch_loss,
+    batch_of,
     labelled_requests,
 )
 from .cases import Lesson
@@ -45,7 +46,7 @@ def default_steps(lessons: Sequence[Lesson]) -> int:
 
 def _part_of(catalog: Catalog, rng: random.Random) -> Catalog:
     """A few of a catalog's tools, with some of their cases."""
-    cases = [case for case in catalog.cases if case.single]
+    cases = [replace(case, turns=case.turns[:2]) for case in catalog.cases if case.single]
     names = list(dict.fromkeys(case.single.name for case in cases if case.single))
     tools = {name: catalog.tools[name] for name in rng.sample(names, min(CORPUS_TOOLS, len(names)))}
     cases = [case for case in cases if case.single and case.single.name in tools]
@@ -62,7 +63,7 @@ def train(
     """`passages` holds the texts whose mean vector stands for each tool."""
     requests, names = labelled(lessons), list(passages)
     remarks = [case.turns[0].text for each in corpus if each.group == "remarks" for case in each.cases]
-    replayed = [c for c in corpus if c.group in GROUP_WEIGHTS and any(n for _, n in labelled_requests(c))]
+    replayed = [c for c in corpus if c.group in GROUP_WEIGHTS and any(case.single for case in c.cases)]
     places = {name: at for at, name in enumerate(names)}
     order = random.Random(run.seed).sample(range(len(names)), len(names))
     renewed = min(max(TOOLS_PER_STEP, math.ceil(len(names) / MAX_AGE_STEPS)), len(names))
@@ -90,7 +91,8 @@ def train(
         for row, (_, tools) in enumerate(drawn):
             wanted[row, [places[name] for name in tools] or [-1]] = 1
         own = F.cross_entropy(INVERSE_TEMPERATURE * scores, F.normalize(wanted, p=1))
-        other = catalog_loss(embedder, _part_of(rng.choice(replayed), rng), [], rng)
+        part = _part_of(rng.choice(replayed), rng)
+        other = batch_loss(embedder, batch_of({part: labelled_requests(part)}, [], rng))
         return own + CORPUS_WEIGHT * other, {"loss": own.item(), "on the corpus": other.item()}
 
     loop.train(run, embedder.lora, objective, embedder.save)

@@ -4,6 +4,7 @@
 //! softmax is the confidence. `training/calibrate.py` fits the logit's weights on held-out catalogs.
 
 use crate::models::Calibration;
+use crate::retrieval::Candidate;
 use crate::router::{Ranking, RouteError};
 
 /// The search ends at a tool with this logit, unless the next one is within [`CLOSE_GAP`] in retrieval.
@@ -11,6 +12,8 @@ const SURE_LOGIT: f32 = 1.0;
 const CLOSE_GAP: f32 = 0.07;
 /// Beyond [`CLOSE_GAP`], so that a sure tool spares its appraisal.
 const LAST_RESORT_GAP: f32 = 0.1;
+/// How far down a second search tools are tried.
+const FOUND_LATER: usize = 3;
 /// A tool that wins with less than this is a guess among several, and is not called.
 const MIN_CONFIDENCE: f32 = 0.3;
 /// The same for a later step, which retrieval does not vouch for.
@@ -134,6 +137,18 @@ impl Candidates {
         }
     }
 
+    /// The best of the tools that a second search `found`, apart from those that were tried here.
+    pub fn found_later(&self, found: &[Candidate]) -> Self {
+        let is_new = |one: &&Candidate| self.entrants.iter().all(|entrant| entrant.tool != Some(one.tool));
+        // Retrieval passed them over for the request itself, so none of them starts in the lead.
+        let entrant = |one: &Candidate| Entrant {
+            tool: Some(one.tool),
+            gap: CLOSE_GAP + found[0].score - one.score,
+            is_always_tried: false,
+        };
+        Self { entrants: found.iter().take(FOUND_LATER).filter(is_new).map(entrant).collect(), ..*self }
+    }
+
     /// Whether retrieval alone makes it likely that the first tool wins.
     pub fn has_clear_leader(&self, calibration: &Calibration) -> bool {
         self.step == Step::First
@@ -199,7 +214,6 @@ mod tests {
     use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
-    use crate::retrieval::Candidate;
     use crate::router::Ranked;
 
     const WEIGHTS: Calibration = Calibration { odds: 1.0, gap: 10.0, score: 0.0, bias: 0.0 };

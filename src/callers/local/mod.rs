@@ -8,6 +8,7 @@ mod choice;
 mod evidence;
 mod judge;
 mod listed;
+mod rewrite;
 mod session;
 mod spoken_numbers;
 mod tuned;

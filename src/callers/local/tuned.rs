@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::choice::{Candidates, Choice, Entrant, Step};
+use super::rewrite;
 use super::session::{MAX_CALLS, Session, recent_words};
 use crate::chat::{Call, Conversation, Message, Role};
 use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
@@ -33,7 +34,17 @@ pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Re
     loop {
         let conversation = with_calls(task.conversation, &calls);
         let candidates = candidates(session, &calls, limit);
-        let choice = choose(session, weights, &conversation, &candidates, None)?;
+        let mut choice = choose(session, weights, &conversation, &candidates, None)?;
+        let may_rewrite = task.options.rewrites && limit == usize::MAX && calls.is_empty();
+        if let Some(declined) =
+            choice.filter(|choice| !choice.is_called && may_rewrite && conversation.new_request().is_some())
+        {
+            let (_, prompt) = prompt(session, &conversation, declined.tool)?;
+            let others = candidates.found_later(&rewrite::search(session, &prompt)?);
+            choice = choose(session, weights, &conversation, &others, None)?
+                .filter(|found| found.is_called)
+                .or(choice);
+        }
         let must_call = task.options.demands_a_call() && calls.is_empty();
         let Some(choice) = choice.filter(|choice| choice.is_called || must_call) else {
             if calls.is_empty() {

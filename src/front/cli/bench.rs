@@ -244,7 +244,13 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
     let sizes = sizes.map(|(name, size)| (name.into(), size.map(|size| size.as_u64()).into()));
     let mut fallbacks = BTreeMap::new();
     let adapter = config.trained()?.map(|trained| ("adapter".into(), serde_json::json!(trained.checksums())));
+    let methods = [
+        ("rewrite", options.rewrites),
+        ("sets", config.sets == Some(true)),
+        ("recover", config.mcp.recovers()),
+    ];
     Ok(Rig {
+        recovers: config.mcp.recovers(),
         llms: if needs_models { llms(config, &mut fallbacks)? } else { Vec::new() },
         fallbacks,
         indexer: config.indexer()?,
@@ -256,6 +262,9 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
             .into_iter()
             .chain([("ctx".into(), serde_json::json!(config.ctx))])
             .chain(adapter)
+            .chain(
+                methods.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| (name.into(), true.into())),
+            )
             .collect(),
     })
 }

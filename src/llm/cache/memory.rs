@@ -153,6 +153,11 @@ impl PrefixCache {
         self.states.insert(key, state.clone(), state.len());
     }
 
+    /// Counts a request's use of a state that belongs on disk.
+    pub fn note_use(&mut self, key: &Digest) {
+        self.disk.iter_mut().for_each(|disk| disk.note_use(key));
+    }
+
     /// Makes a state in memory the last to be evicted.
     pub fn touch(&mut self, key: &Digest) {
         self.states.get(key);

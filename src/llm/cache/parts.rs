@@ -121,6 +121,9 @@ impl Joiner {
         let layout = Layout::new(prompt, run.fresh.then_some(self.requests));
         let (parts, evaluated_before) = (layout.parts(), run.usage.evaluated_tokens);
         let is_first = self.charged.is_empty();
+        if !self.charged.contains(&chain(key_of(&parts), &prompt.live)) {
+            layout.pieces().filter(|piece| piece.on_disk).for_each(|piece| cache.note_use(&piece.part.key));
+        }
         if context.parts() != parts {
             if !is_first {
                 self.suspend(context, cache);

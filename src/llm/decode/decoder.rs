@@ -15,7 +15,7 @@ use super::text_stream::TextStream;
 use crate::llm::llama::context::{Guess, MAX_OUTPUTS};
 use crate::llm::llama::logits::Logits;
 use crate::llm::prompt::prompter::Prompter;
-use crate::llm::prompt::syntax::{Syntax, TUNED};
+use crate::llm::prompt::syntax::Syntax;
 use crate::llm::prompt::vocab::Vocab;
 use crate::llm::token::Token;
 
@@ -89,14 +89,15 @@ impl<'a> Decoder<'a> {
         context_tokens: usize,
         sink: &'a mut dyn FnMut(&str),
     ) -> Result<Self> {
+        let syntax = if form == Form::Template { prompter.syntax } else { prompter.dialect()?.syntax() };
         let calls = job.calling.as_ref().map(|calling| match form {
             Form::Template => grammars.calls(&calling.tools, calling.max_calls),
-            Form::Tuned { nullable } => grammars.tuned_call(calling.tools[0], nullable),
+            Form::Tuned { nullable } => grammars.tuned_call(syntax, calling.tools[0], nullable),
         });
         let mut decoder = Self {
             job,
             vocab: &prompter.vocab,
-            syntax: if form == Form::Template { prompter.syntax } else { &TUNED },
+            syntax,
             text_tokens,
             calls: calls.transpose()?,
             format: job.format.map(|schema| grammars.json(schema)).transpose()?,
@@ -149,7 +150,10 @@ impl<'a> Decoder<'a> {
                 let request =
                     self.job.calling.as_ref().and_then(|calling| calling.request).unwrap_or_default();
                 if word.starts_with(char::is_alphabetic)
-                    && written.bytes.ends_with(b": \"")
+                    && written
+                        .bytes
+                        .strip_suffix(b"\"")
+                        .is_some_and(|before| before.trim_ascii_end().ends_with(b":"))
                     && !request.to_lowercase().contains(&word)
                 {
                     logits.all();
@@ -243,7 +247,7 @@ impl<'a> Decoder<'a> {
         let (mut matcher, mut rest) = (self.calls.clone()?, draft.text.as_str());
         let room = MAX_GUESSED_TOKENS.min(self.max_length - self.sequence.len());
         // The token after a tuned call says whether another follows, so that call's end is evaluated too.
-        let needs_end = *self.syntax == TUNED;
+        let needs_end = self.syntax.is_tuned();
         // The logits after the sequence are wanted as well, and in an appraisal those after the prompt.
         for _ in 2..MAX_OUTPUTS {
             let token = match *self.vocab.split_markup(rest).first()? {

@@ -37,11 +37,17 @@ pub fn draft(syntax: &Syntax, tools: &[Callable], request: &str, reply: &str) ->
             start
         }
     };
-    if syntax.arguments != Arguments::Object {
+    if syntax.arguments == Arguments::Keywords {
         return Draft { text, complete: false };
     }
-    let mut guesser =
-        Guesser { schema: tools[tool].schema, request, written, text: String::new(), values: Vec::new() };
+    let mut guesser = Guesser {
+        separators: syntax.separators(),
+        schema: tools[tool].schema,
+        request,
+        written,
+        text: String::new(),
+        values: Vec::new(),
+    };
     finished
         .iter()
         .filter_map(|(_, arguments)| arguments.as_object())
@@ -59,6 +65,7 @@ pub fn draft(syntax: &Syntax, tools: &[Callable], request: &str, reply: &str) ->
 
 /// Writes the whole arguments object again: what the model has written so far, then guesses.
 struct Guesser<'a> {
+    separators: [&'static str; 2],
     schema: &'a Value,
     request: &'a str,
     written: &'a str,
@@ -72,8 +79,9 @@ impl<'a> Guesser<'a> {
     fn object(&mut self) -> Option<()> {
         self.text.push('{');
         for (key, property) in self.schema["properties"].as_object().into_iter().flatten() {
-            let comma = if self.text.len() > 1 { ", " } else { "" };
-            let member = format!("{comma}{}: ", Value::from(key.as_str()));
+            let [comma, colon] = self.separators;
+            let comma = if self.text.len() > 1 { comma } else { "" };
+            let member = format!("{comma}{}{colon}", Value::from(key.as_str()));
             let ahead = self.ahead();
             let started = !ahead.is_empty() && (ahead.starts_with(&member) || member.starts_with(ahead));
             let required =

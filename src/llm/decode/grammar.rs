@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::base::digest::Digest;
 use crate::base::lru::SizedLru;
 use crate::catalog::{MAX_PROPERTIES, Validator};
-use crate::llm::prompt::syntax::{Arguments, PYTHON_CONSTANTS, Syntax, TUNED, keyword};
+use crate::llm::prompt::syntax::{Arguments, GENERIC, PYTHON_CONSTANTS, Syntax, keyword};
 use crate::llm::prompt::vocab::Vocab;
 use crate::llm::token::Token;
 
@@ -84,7 +84,7 @@ impl Grammars {
     }
 
     /// A matcher for one call in the tuned format. The `nullable` parameters may be `null`.
-    pub fn tuned_call(&mut self, tool: Callable, nullable: &[&str]) -> Result<Matcher> {
+    pub fn tuned_call(&mut self, syntax: &Syntax, tool: Callable, nullable: &[&str]) -> Result<Matcher> {
         let mut schema = tool.schema.clone();
         for key in nullable {
             if let Some(property) =
@@ -93,7 +93,7 @@ impl Grammars {
                 *property = json!({"anyOf": [property.take(), {"type": "null"}]});
             }
         }
-        self.calls_in(&TUNED, &[Callable { schema: &schema, ..tool }], 1)
+        self.calls_in(syntax, &[Callable { schema: &schema, ..tool }], 1)
     }
 
     fn calls_in(&mut self, syntax: &Syntax, tools: &[Callable], max_calls: usize) -> Result<Matcher> {
@@ -113,7 +113,7 @@ impl Grammars {
             // One literal for each stretch of text, since llguidance's lexer is greedy.
             let mut head = self.vocab.split_markup(syntax.before_name);
             let name = syntax.spell(tool.name);
-            head.push(Err(&name));
+            head.extend((!name.is_empty()).then_some(Err(name.as_str())));
             head.extend(self.vocab.split_markup(syntax.after_name));
             _ = writeln!(
                 source,
@@ -122,7 +122,9 @@ impl Grammars {
                 self.markup(syntax.after_arguments)
             );
             match syntax.arguments {
-                Arguments::Object => _ = writeln!(source, "args{n}: {}", json_rule(tool.schema)),
+                Arguments::Object | Arguments::Bare => {
+                    _ = writeln!(source, "args{n}: {}", json_rule(tool.schema, syntax))
+                }
                 Arguments::Keywords => keyword_rules(&format!("args{n}"), tool.schema, &mut source),
             }
         }
@@ -131,7 +133,7 @@ impl Grammars {
 
     /// A matcher for a reply that is one JSON value.
     pub fn json(&mut self, schema: &Value) -> Result<Matcher> {
-        self.compile(format!("start: {}\n", json_rule(schema)))
+        self.compile(format!("start: {}\n", json_rule(schema, &GENERIC)))
             .context("the response format does not compile")
     }
 
@@ -161,11 +163,12 @@ fn terminals(parts: &[Result<Token, &str>]) -> String {
 }
 
 /// Whitespace is fixed to the template's, so that punctuation and keys are forced.
-fn json_rule(schema: &Value) -> String {
+fn json_rule(schema: &Value, syntax: &Syntax) -> String {
+    let [comma, colon] = syntax.separators();
     let mut schema = if schema.is_object() { schema.clone() } else { json!({}) };
     // Without `\u`, a model copies a letter such as "ö". With it, it guesses at the code point.
     schema["x-guidance"] = json!({
-        "item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "coerce_one_of": true,
+        "item_separator": comma, "key_separator": colon, "whitespace_flexible": false, "coerce_one_of": true,
         "json_allowed_escapes": r#"nrbtf"\"#,
     });
     format!("%json {schema}")
@@ -201,7 +204,7 @@ fn keyword_value(property: &Value, root: &Value) -> String {
     let mut choices: Vec<_> =
         constants.iter().filter(|(_, value)| allowed(value)).map(|(name, _)| format!("\"{name}\"")).collect();
     if property["type"] != "boolean" || choices.is_empty() {
-        choices.push(json_rule(&schema));
+        choices.push(json_rule(&schema, &GENERIC));
     }
     choices.join(" | ")
 }

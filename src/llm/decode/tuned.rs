@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::grammar::Callable;
 use super::job::{Calling, Gate, Output};
-use crate::llm::prompt::syntax::{TUNED, read_json};
+use crate::llm::prompt::syntax::{Syntax, read_json};
 
 /// The call that a tuned model is to write.
 #[derive(Clone, Copy, Debug)]
@@ -50,10 +50,10 @@ pub struct ValueOdds {
 }
 
 impl TunedOutput {
-    pub(in crate::llm) fn new(name: &str, mut output: Output, another_follows: f32) -> Self {
+    pub(in crate::llm) fn new(syntax: &Syntax, name: &str, mut output: Output, another_follows: f32) -> Self {
         let arguments = output.calls.pop().map(|(_, arguments)| arguments);
         let text = str::from_utf8(&output.written.bytes).ok().filter(|_| arguments.is_some());
-        let members = text.map(|text| members(text, TUNED.head(true, name).len())).unwrap_or_default();
+        let members = text.map(|text| members(text, syntax.head(true, name).len())).unwrap_or_default();
         let odds = |(key, value, span): (String, Value, Range<usize>)| {
             // A number has no closing mark, so the token after it tells whether it was cut short.
             let allowed = output.written.odds(span.start..span.end + usize::from(value.is_number())).allowed;
@@ -73,8 +73,8 @@ impl TunedOutput {
 fn members(text: &str, start: usize) -> Vec<(String, Value, Range<usize>)> {
     let mut rest = text.get(start..).unwrap_or_default();
     let next = || {
-        let (key, after) = read_json(rest.strip_prefix('{').or(rest.strip_prefix(", "))?).ok()?;
-        let spelled = after.strip_prefix(": ")?;
+        let (key, after) = read_json(rest.strip_prefix(['{', ','])?.trim_start()).ok()?;
+        let spelled = after.strip_prefix(':')?.trim_start();
         let value;
         (value, rest) = read_json(spelled).ok()?;
         Some((key.as_str()?.to_owned(), value, text.len() - spelled.len()..text.len() - rest.len()))

@@ -20,6 +20,8 @@ use crate::llm::prompt::tool::ToolDefinition;
 use crate::llm::run::Run;
 
 const SHORT: usize = Lane::Short as usize;
+/// As long as the descriptions that the adapter learns to write.
+const MAX_NEEDED_TOKENS: usize = 16;
 
 impl Engine {
     /// Evaluates and caches the block of `tool` and the `system` messages, unless they are cached already.
@@ -96,7 +98,40 @@ impl Engine {
         };
         run.usage.completion_tokens += decoder.sequence().len() - prompt.live.len();
         run.usage.decode += started.elapsed();
-        Ok(TunedOutput::new(call.name, decoder.finish()?, another_follows))
+        Ok(TunedOutput::new(dialect.syntax(), call.name, decoder.finish()?, another_follows))
+    }
+
+    /// What the model says of the tool that the request needs, if that is not the prompt's and the log-odds that
+    /// there is one are above `least`.
+    pub fn describe_need(
+        &mut self,
+        prompt: &TunedPrompt,
+        least: f32,
+        run: &mut Run,
+    ) -> Result<Option<String>, Error> {
+        let (started, dialect) = (Instant::now(), self.prompter.dialect()?);
+        if dialect.version == 1 {
+            return Ok(None);
+        }
+        let context = self.lanes[SHORT].join(&mut self.joiner, prompt, MAX_NEEDED_TOKENS + 1, run)?;
+        let room = context.capacity().saturating_sub(prompt.token_count() + 1).min(MAX_NEEDED_TOKENS);
+        if context.logits_after(&prompt.live).is_none() {
+            context.evaluate(&prompt.live, &[], run)?;
+        }
+        let logits = context.logits_after(&prompt.live).context("the model gave no logits")?;
+        if logits.log_odds(dialect.need, dialect.end) <= least {
+            return Ok(None);
+        }
+        let (mut sequence, mut text) = ([&prompt.live[..], &[dialect.need]].concat(), Vec::new());
+        for _ in 0..room {
+            context.evaluate(&sequence, &[], run)?;
+            let best = context.logits_after(&sequence).and_then(|logits| logits.best(&self.text_tokens));
+            let Some((token, _)) = best.filter(|&(token, _)| token != dialect.end) else { break };
+            sequence.push(token);
+            text.extend(self.prompter.vocab.piece(token));
+        }
+        run.usage.decode += started.elapsed();
+        Ok(Some(String::from_utf8_lossy(&text).into()))
     }
 
     /// The tokens that `call` must start with, and those that it probably goes on with.

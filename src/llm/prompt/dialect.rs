@@ -4,19 +4,22 @@
 //! opening | one tool's block | context: system text, earlier turns | live part | reply
 //! ```
 //!
-//! The format is part of the adapter: if one changes, the other must.
+//! The format is part of the adapter: if one changes, the other must. An adapter's file names its
+//! version. Version 1 is longer: a block is JSON, a header follows the request, and a reply names its tool.
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::template::python_json;
+use super::syntax::{Syntax, TUNED, TUNED_1};
+use super::template::{compact_json, python_json};
 use super::tool::ToolDefinition;
 use super::vocab::Vocab;
 use crate::chat::{Call, Message, Role};
 use crate::llm::error::Error;
 use crate::llm::token::Token;
 
+pub const VERSION: u64 = 2;
 /// Every block ends just before this position, where the context starts.
 pub const TOOLS_END: usize = 2048;
 /// Where the live part sees the opening end. A block or a context is computed right after the opening.
@@ -77,8 +80,11 @@ enum Turn<'a> {
 
 pub struct Dialect {
     vocab: Arc<Vocab>,
+    pub version: u64,
     opening: Arc<[Token]>,
     pub end: Token,
+    /// After it, the model describes the tool that it needs. Version 1 was not trained to.
+    pub need: Token,
     pub newline: Token,
     pub call: Token,
     call_end: Token,
@@ -94,7 +100,9 @@ impl Dialect {
     pub fn new(vocab: &Arc<Vocab>) -> Option<Self> {
         let token = |spelling| <[Token; 1]>::try_from(vocab.tokenize(spelling)).ok().map(|[token]| token);
         Some(Self {
+            version: VERSION,
             end: token("<|end_of_text|>")?,
+            need: token("<tools>")?,
             newline: token("\n")?,
             call: token("<tool_call>")?,
             call_end: token("</tool_call>")?,
@@ -107,6 +115,10 @@ impl Dialect {
             vocab: vocab.clone(),
         })
         .filter(|dialect| dialect.opening.len() + MAX_BLOCK_TOKENS <= TOOLS_END)
+    }
+
+    pub fn syntax(&self) -> &'static Syntax {
+        if self.version == 1 { &TUNED_1 } else { &TUNED }
     }
 
     pub fn prompt(
@@ -141,9 +153,11 @@ impl Dialect {
     }
 
     pub fn block(&self, tool: &ToolDefinition) -> Vec<Token> {
-        let mut tokens = self.line(&python_json(&tool.to_json()));
-        tokens.extend([self.tools_end, self.end, self.newline]);
-        tokens
+        match self.version {
+            1 => [self.line(&python_json(&tool.to_json())), vec![self.tools_end, self.end, self.newline]]
+                .concat(),
+            _ => [self.line(&tool.signature()), vec![self.tools_end]].concat(),
+        }
     }
 
     /// Earlier turns are written as Granite's own template writes them.
@@ -184,22 +198,25 @@ impl Dialect {
     }
 
     fn live(&self, request: &str, since: &[Turn]) -> Vec<Token> {
-        let mut tokens =
-            [self.text(request), vec![self.end, self.newline], self.header("assistant")].concat();
+        let (after_request, after_call) = match self.version {
+            1 => (
+                [vec![self.end, self.newline], self.header("assistant")].concat(),
+                vec![self.call_end, self.newline],
+            ),
+            _ => (vec![self.role_end], vec![self.role_end]),
+        };
+        let mut tokens = [self.text(request), after_request].concat();
         for &turn in since {
             tokens.extend(match turn {
                 Turn::User(text) | Turn::Reply(text) => [self.text(text), vec![self.newline]].concat(),
                 Turn::Call(Call { name, arguments, .. }) => {
                     let arguments = match arguments {
                         Value::String(raw) => raw.clone(),
-                        _ => python_json(arguments),
+                        _ if self.version == 1 => python_json(arguments),
+                        _ => compact_json(arguments),
                     };
-                    [
-                        vec![self.call],
-                        self.text(&format!("{name} {arguments}")),
-                        vec![self.call_end, self.newline],
-                    ]
-                    .concat()
+                    let entry = [name, self.syntax().after_name, &arguments].concat();
+                    [&[self.call][..], &self.text(&entry), &after_call].concat()
                 }
                 Turn::Result(text) => [vec![self.result], self.text(text), vec![self.result_end]].concat(),
             });

@@ -197,6 +197,12 @@ impl Prompter {
         self.dialect()?.prompt(messages, tool, persistent)
     }
 
+    /// Has tuned prompts written in the `version` of the format that the model's adapter was trained on.
+    pub(in crate::llm) fn with_dialect(mut self, version: u64) -> Self {
+        self.dialect.iter_mut().for_each(|dialect| dialect.version = version);
+        self
+    }
+
     pub(in crate::llm) fn dialect(&self) -> Result<&Dialect> {
         self.dialect
             .as_ref()

@@ -25,6 +25,8 @@ pub struct Syntax {
 pub enum Arguments {
     /// `{"a": 1, "b": true}`
     Object,
+    /// `{"a":1,"b":true}`, with no name before it.
+    Bare,
     /// `a=1, b=True`
     Keywords,
 }
@@ -40,8 +42,11 @@ pub const GENERIC: Syntax = Syntax {
     separator: Some("\n"),
     close: "",
 };
-/// What a routing adapter writes: `<tool_call>name {…}</tool_call>`.
-pub const TUNED: Syntax = Syntax {
+/// What a routing adapter writes. It has been shown one tool, so the arguments are all that is unknown.
+pub const TUNED: Syntax =
+    Syntax { before_name: "", after_name: "", arguments: Arguments::Bare, after_arguments: "", ..TUNED_1 };
+/// What an adapter of the tuned format's version 1 writes: `<tool_call>name {…}</tool_call>`.
+pub const TUNED_1: Syntax = Syntax {
     name: "tuned",
     before_name: "<tool_call>",
     after_name: " ",
@@ -116,8 +121,20 @@ impl Syntax {
         self.name == GENERIC.name
     }
 
+    pub fn is_tuned(&self) -> bool {
+        self.name == TUNED.name
+    }
+
+    /// What stands between two members of an object, and between a key and its value.
+    pub fn separators(&self) -> [&'static str; 2] {
+        if self.arguments == Arguments::Bare { [",", ":"] } else { [", ", ": "] }
+    }
+
     /// A name as it stands in a reply.
     pub fn spell(&self, name: &str) -> String {
+        if self.arguments == Arguments::Bare {
+            return String::new();
+        }
         if !self.before_name.ends_with('"') {
             return name.to_owned();
         }
@@ -153,7 +170,7 @@ impl Syntax {
         let (mut calls, mut rest) = (Vec::new(), reply);
         while let Some((tool, arguments)) = self.call_head(rest, calls.is_empty(), names) {
             let read = match self.arguments {
-                Arguments::Object => read_json(arguments),
+                Arguments::Object | Arguments::Bare => read_json(arguments),
                 Arguments::Keywords => read_keywords(arguments),
             };
             let Ok((arguments, after)) = read else { break };

@@ -83,6 +83,11 @@ pub fn python_json(json: &Json) -> String {
     Layout::default().dump(&from_json(json))
 }
 
+/// The same without spaces.
+pub fn compact_json(json: &Json) -> String {
+    Layout { comma: ",".into(), colon: ":".into(), ..Layout::default() }.dump(&from_json(json))
+}
+
 /// Unlike the built-in filter, this keeps the order of keys and leaves `<`, `>` and `'` alone.
 fn tojson(value: &Value, indent: Option<usize>, options: Kwargs) -> Result<String, Error> {
     let mut layout = Layout { indent: indent.or(options.get("indent")?), ..Layout::default() };
