@@ -118,7 +118,7 @@ class Dialect:
         for turn in since:
             if turn.kind == "calls":
                 for call in turn.calls:
-                    tokens += [self.call, *self.text(call.name + _compact(call.arguments)), self.role_end]
+                    tokens += [self.call, *self.text(call.name + _compact(call.arguments or {})), self.role_end]
             elif turn.kind == "result":
                 tokens += [self.result, *self.text(turn.text), self.result_end]
             else:

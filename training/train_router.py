@@ -113,11 +113,11 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     router.add_options(parser)
     loop.add_options(parser, steps=3000, rate=4e-4)
-    parser.add_argument("--batch", type=int, help="decisions in a step: 16 on a CPU, 64 on a GPU")
+    parser.add_argument("--batch", type=int, help="decisions in a step: 16 on a CPU, 128 on a GPU")
     args = parser.parse_args(argv)
     loop.prepare(args.seed)
     on_cpu, catalogs = args.device == "cpu", training_catalogs(args.corpus)
-    args.batch = args.batch or (16 if on_cpu else 64)
+    args.batch = args.batch or (16 if on_cpu else 128)
     ranker = Ranker(Embedder(args.embedder, args.retriever, "cpu"))
     if not on_cpu:
         ranker.embed_ahead(catalogs, Embedder(args.embedder, args.retriever, args.device))

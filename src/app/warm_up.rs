@@ -18,7 +18,7 @@ use crate::chat::Conversation;
 use crate::router::{Control, Options, Request, RouteError, Router, Toolbox, Warm};
 
 /// Warm-up fills this share of a cache, and leaves the rest to conversations.
-const SHARE: f64 = 0.9;
+pub(super) const SHARE: f64 = 0.9;
 /// Few texts have fewer bytes to a token.
 const BYTES_PER_TOKEN: usize = 3;
 const REMEMBERED_SETUPS: NonZeroUsize = NonZeroUsize::new(256).unwrap();

@@ -21,7 +21,6 @@ use super::llama::context::{BATCH_TOKENS, Context, Guess, MAX_OUTPUTS};
 use super::llama::model::Model;
 use super::llama::settings::EngineSettings;
 use super::llama::speed::{self, BATCHES};
-use super::prompt::dialect;
 use super::prompt::prompter::{Prompt, Prompter};
 use super::run::Run;
 use super::token::Token;
@@ -39,17 +38,10 @@ pub struct Engine {
 impl Engine {
     pub fn load(llm: &Llm, settings: &EngineSettings) -> Result<Self> {
         let model = Model::load(llm, &settings.device)?;
-        let mut prompter = Prompter::of_model(model.llama.clone())?;
-        if let Some(version) = model.dialect() {
-            prompter = prompter.with_dialect(version);
+        let prompter = Arc::new(Prompter::of_model(model.llama.clone())?.for_adapter_of(llm)?);
+        if llm.adapter.is_some() {
             let unsuited = || format!("{} cannot take a routing adapter", llm.name);
             prompter.dialect().with_context(unsuited)?;
-            let is_known = (1..=dialect::VERSION).contains(&version);
-            ensure!(
-                is_known,
-                "the adapter of {} has format {version}, which needs a newer shortlist",
-                llm.name
-            );
             ensure!(model.is_rewindable, "{}: it has recurrent layers or a sliding window", unsuited());
         }
         let identity = state_identity(llm, settings)?;
@@ -65,7 +57,7 @@ impl Engine {
                 lane(settings.context_tokens, settings.prefix_cache_bytes),
                 lane(settings.full_context_tokens, settings.full_prefix_cache_bytes),
             ],
-            prompter: Arc::new(prompter),
+            prompter,
             joiner: Joiner::default(),
         })
     }

@@ -41,6 +41,13 @@ if "odd" in faults:
         tool("pair", "Take a pair", pair={"type": "array", "prefixItems": [{"type": "integer"}]}),
         tool("remote", "Use a schema from elsewhere", value={"$ref": os.environ["REF"]}),
     ]
+if "lookups" in faults:
+    reads, city = {"annotations": {"readOnlyHint": True}}, {"city": {"type": "string"}}
+    tools = [
+        tool("get_weather", "Get the current weather in a city", **city) | reads,
+        tool("station_report", "Read the temperature, wind and rain at a city's weather station", **city) | reads,
+        tool("unmarked_report", "Look up the weather conditions in a city", **city),
+    ]
 
 
 def note(entry):
@@ -78,7 +85,7 @@ def call(name, arguments):
             meta = {"_meta": {"io.modelcontextprotocol/subscriptionId": subscription}} if MODERN else {}
             send({"method": "notifications/tools/list_changed", "params": meta})
     text = json.dumps(dict(os.environ)) if name == "environment" else arguments.get("text", name)
-    return {"content": [{"type": "text", "text": text}], "isError": name == "fail"}
+    return {"content": [{"type": "text", "text": text}], "isError": name in ("fail", "get_weather")}
 
 
 def answer(method, params):

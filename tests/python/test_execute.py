@@ -46,6 +46,23 @@ def test_a_spoken_request_ends_in_the_right_file_being_read(tmp_path):
     assert answer["record"]["catalog_tools"] > 20
 
 
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("flags", "guessed"),
+    [
+        (["--allow", "*"], ["station_report"]),
+        (["--allow", "get_weather,unmarked_report"], []),
+        (["--allow", "*", "--max-steps", 1], []),
+    ],
+)
+def test_recovery_guesses_only_allowed_tools_that_are_marked_read_only(tmp_path, flags, guessed):
+    servers = Servers(tmp_path).script("one", "lookups")
+    flags = ["--mcp", servers.path, "--execute", "--recover", "--max-tokens", 24, *flags]
+    [answer] = ask(*flags, requests=["Get the current weather in Oslo"])
+    assert servers.calls("one") == ["get_weather", *guessed]
+    assert all(call["arguments"] == {"city": "Oslo"} for call in answer["executed"]) and answer["text"]
+
+
 def test_nothing_runs_without_the_flag(model, servers):
     model.script = [calls("erase")]
     [answer] = run(model, servers, "--allow", "*")

@@ -14,7 +14,7 @@ use super::{Local, tuned};
 use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
 use crate::chat::{Conversation, parse_messages};
-use crate::llm::{Device, EngineSettings, KvType};
+use crate::llm::{Device, DeviceChoice, EngineSettings, KvType};
 use crate::models;
 use crate::policy::Policy;
 use crate::retrieval::{Embedder, Fusion, Persist, RankOptions};
@@ -33,7 +33,7 @@ fn write_evidence() -> anyhow::Result<()> {
     let toolbox = &indexer.toolbox(catalog.clone(), Persist::MemoryOnly, &Cancel::default())?;
     let llm = models::llm(Some(&env::var("JUDGE_MODEL")?), false)?;
     let settings = EngineSettings {
-        device: Device::Cpu,
+        device: Device::select(DeviceChoice::Auto)?,
         threads: std::thread::available_parallelism()?.get(),
         context_tokens: 8192,
         full_context_tokens: 8192,

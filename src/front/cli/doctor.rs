@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::table::table;
-use crate::app::Config;
+use crate::app::{Config, Footprint};
 use crate::llm::plan::{Plan, Refusal, Shape};
 use crate::llm::{Device, DeviceChoice};
 use crate::machine::board::{self, Root};
@@ -49,6 +49,9 @@ struct Report {
     memory: board::Memory,
     /// Absent if the model is not pulled, or does not fit.
     plan: Option<Plan>,
+    /// Present with a plan and `--tools`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    catalog: Option<Footprint>,
     models: Vec<Model>,
     problems: Vec<Problem>,
 }
@@ -109,7 +112,7 @@ impl Report {
             let path = larger.as_ref().map(|llm| llm.path.clone());
             models.push(Model { role: "fallback", name: name.into(), path });
         }
-        let plan = llm.and_then(|llm| {
+        let plan = llm.clone().and_then(|llm| {
             let alone = config.plan(&llm, device.clone());
             let alone = alone.map_err(|error| problems.push(plan_problem(error, &llm))).ok()?;
             let Some(larger) = larger else { return Some(alone) };
@@ -117,7 +120,12 @@ impl Report {
                 || anyhow::Ok(alone.shared(&Shape::of_llm(&llm)?, &larger.name, &Shape::of_llm(&larger)?)?.0);
             Some(shared().map_err(|error| problems.push(plan_problem(error, &larger))).unwrap_or(alone))
         });
+        let catalog = llm.zip(plan.as_ref()).and_then(|(llm, plan)| {
+            let unread = |error| problems.push(Problem::new(format!("{error:#}"), "see `shortlist check`"));
+            config.footprint(&llm, plan).map_err(unread).ok()?
+        });
         Ok(Self {
+            catalog,
             version: env!("CARGO_PKG_VERSION"),
             simulated: root.is_simulated(),
             board: board::jetson(&root),
@@ -170,6 +178,7 @@ impl Report {
             ("Power sensor", sensor_text(&self.sensor)),
             ("Memory", format!("{available} usable, of {total}")),
             ("Memory plan", self.plan.as_ref().map_or("none".into(), ToString::to_string)),
+            ("Catalog", self.catalog.as_ref().map(ToString::to_string).unwrap_or_default()),
         ];
         facts.extend(["Model", "Embedder", "Fallback"].into_iter().zip(&self.models).map(
             |(label, model)| {

@@ -15,7 +15,7 @@ use super::device::Device;
 use super::header::Header;
 use super::projection::Projection;
 use crate::base::sync::lock;
-use crate::models::{self, Llm};
+use crate::models::{self, Adapter, Llm};
 
 /// A model's weights, which its contexts share.
 pub struct Model {
@@ -24,7 +24,6 @@ pub struct Model {
     pub is_rewindable: bool,
     /// llama.cpp frees it with the model. The lock only satisfies the wrapper, which asks for `&mut`.
     adapter: Option<Mutex<LlamaLoraAdapter>>,
-    dialect: Option<u64>,
     /// The first context on a CPU checks it, and later ones reuse the result.
     pub(super) projection: OnceLock<Option<Projection>>,
 }
@@ -50,20 +49,8 @@ impl Model {
             load_adapter(&mut llama, bytes)
                 .with_context(|| format!("the adapter {} does not suit {}", adapter.file, llm.name))
         });
-        let (adapter, dialect) = adapter.transpose()?.unzip();
-        let adapter = adapter.map(Mutex::new);
-        Ok(Arc::new(Self {
-            llama: Arc::new(llama),
-            is_rewindable,
-            adapter,
-            dialect,
-            projection: OnceLock::new(),
-        }))
-    }
-
-    /// The version of the tuned format that the adapter was trained on, if there is an adapter.
-    pub fn dialect(&self) -> Option<u64> {
-        self.dialect
+        let adapter = adapter.transpose()?.map(Mutex::new);
+        Ok(Arc::new(Self { llama: Arc::new(llama), is_rewindable, adapter, projection: OnceLock::new() }))
     }
 
     /// llama.cpp plans its graphs again after a change, and does nothing if there is none.
@@ -81,20 +68,28 @@ pub fn load_vocabulary(path: &Path) -> Result<Arc<LlamaModel>> {
     load(path, &LlamaModelParams::default().with_vocab_only(true)).map(Arc::new)
 }
 
+/// The version of the tuned format that a routing adapter was trained on.
+pub fn dialect_of(adapter: &Adapter) -> Result<u64> {
+    with_path(adapter.read()?, |path| Ok(Header::open(path)?.numbers("shortlist.dialect").pop().unwrap_or(1)))
+}
+
+fn load_adapter(model: &mut LlamaModel, bytes: &[u8]) -> Result<LlamaLoraAdapter> {
+    with_path(bytes, |path| {
+        let loaded = model.lora_adapter_init(path);
+        loaded.map_err(|error| anyhow!(models::last_llama_error().unwrap_or_else(|| error.to_string())))
+    })
+}
+
 /// llama.cpp reads an adapter from a path. A file in memory gives it the very bytes whose checksum matched,
-/// and needs no writable disk. The number is the version of its tuned format.
-fn load_adapter(model: &mut LlamaModel, bytes: &[u8]) -> Result<(LlamaLoraAdapter, u64)> {
+/// and needs no writable disk.
+fn with_path<T>(bytes: &[u8], read: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
     // SAFETY: the name is terminated.
     let descriptor = unsafe { libc::memfd_create(c"adapter".as_ptr(), libc::MFD_CLOEXEC) };
     ensure!(descriptor >= 0, "cannot make a file in memory: {}", io::Error::last_os_error());
     // SAFETY: the descriptor is open, and nothing else owns it.
     let mut file = unsafe { File::from_raw_fd(descriptor) };
     file.write_all(bytes)?;
-    let path = format!("/proc/self/fd/{descriptor}");
-    let loaded = model.lora_adapter_init(&path);
-    let loaded =
-        loaded.map_err(|error| anyhow!(models::last_llama_error().unwrap_or_else(|| error.to_string())))?;
-    Ok((loaded, Header::open(path.as_ref())?.numbers("shortlist.dialect").pop().unwrap_or(1)))
+    read(format!("/proc/self/fd/{descriptor}").as_ref())
 }
 
 /// A Jetson's driver may fail an allocation before the kernel gives up its cached copy of the file.

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use llama_cpp_2::model::LlamaModel;
 use serde_json::{Value, json};
 
-use super::dialect::{Dialect, TunedPrompt};
+use super::dialect::{Dialect, TunedPrompt, VERSION};
 use super::syntax::{GENERIC, Syntax};
 use super::template::{Template, python_json};
 use super::tool::ToolDefinition;
@@ -15,7 +15,7 @@ use super::vocab::Vocab;
 use crate::base::digest::Digest;
 use crate::chat::{Call, Message, Role};
 use crate::llm::error::Error;
-use crate::llm::llama::model::load_vocabulary;
+use crate::llm::llama::model::{dialect_of, load_vocabulary};
 use crate::llm::token::{Token, common_prefix};
 use crate::models::Llm;
 
@@ -197,10 +197,17 @@ impl Prompter {
         self.dialect()?.prompt(messages, tool, persistent)
     }
 
-    /// Has tuned prompts written in the `version` of the format that the model's adapter was trained on.
-    pub(in crate::llm) fn with_dialect(mut self, version: u64) -> Self {
-        self.dialect.iter_mut().for_each(|dialect| dialect.version = version);
-        self
+    /// Has tuned prompts written in the version of the format that the model's adapter was trained on.
+    pub fn for_adapter_of(mut self, llm: &Llm) -> Result<Self> {
+        if let Some((dialect, adapter)) = self.dialect.as_mut().zip(llm.adapter.as_ref()) {
+            dialect.version = dialect_of(adapter)?;
+            let (file, version) = (&adapter.file, dialect.version);
+            ensure!(
+                (1..=VERSION).contains(&version),
+                "the adapter {file} has format {version}, which needs a newer shortlist"
+            );
+        }
+        Ok(self)
     }
 
     pub(in crate::llm) fn dialect(&self) -> Result<&Dialect> {

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::chat::parse_messages;
+use crate::llm::prompt::dialect::Dialect;
 
 fn prompt(messages: &[Message], tool: &ToolDefinition) -> TunedPrompt {
     Family::named("granite").prompter.tuned_prompt(messages, tool, false).unwrap()
@@ -22,6 +23,13 @@ fn token_ids_are_the_trainer_s() {
             prompt(&parse_messages(&case["messages"]).unwrap(), &tool);
         let ids = json!({"opening": opening, "block": block, "context": context.concat(), "live": live});
         assert_eq!(ids, case["ids"], "{}", case["messages"]);
+
+        // Owners' adapters of the first version get the tokens that they were trained on.
+        let mut first = Dialect::new(&Family::named("granite").prompter.vocab).unwrap();
+        first.version = 1;
+        let TunedPrompt { block, live, .. } =
+            first.prompt(&parse_messages(&case["messages"]).unwrap(), &tool, false).unwrap();
+        assert!(case.get("ids_1").is_none_or(|ids| *ids == json!({"block": block, "live": live})));
     }
 }
 
@@ -54,7 +62,7 @@ fn conversations_that_training_lacks_lose_nothing() {
     let cut_off = called(&[("lamp", json!("{\"CUT"))]);
     for (messages, words) in [
         (vec![system("ONE"), result.clone(), system("TWO")], &["ONE\nTWO", "RESULT"][..]),
-        (vec![result, user("ASK"), cut_off.clone()], &["RESULT", "ASK", "lamp {\"CUT"]),
+        (vec![result, user("ASK"), cut_off.clone()], &["RESULT", "ASK", "lamp{\"CUT"]),
         (vec![cut_off, user("ASK")], &["CUT", "ASK"]),
     ] {
         let TunedPrompt { context, live, .. } = prompt(&messages, &lamp(""));
