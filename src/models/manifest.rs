@@ -36,7 +36,6 @@ const BUILT_IN: &[&str] = &[
 /// The files that the built-in manifests name as lying beside them.
 static BUILT_IN_FILES: &[(&str, &[u8])] = &[
     ("granite-4.0-350m.imatrix.gguf", include_bytes!("../../models/granite-4.0-350m.imatrix.gguf")),
-    ("granite-4.0-350m.judge.json", include_bytes!("../../models/granite-4.0-350m.judge.json")),
     ("granite-4.0-350m.router.gguf", include_bytes!("../../models/granite-4.0-350m.router.gguf")),
     (
         "all-MiniLM-L6-v2.retriever.safetensors",

@@ -27,7 +27,7 @@ use anyhow::{Context, Result, bail};
 pub use adapter::{Adapter, Calibration};
 pub use backend::{backend, last_llama_error};
 use hub::Hub;
-use manifest::{LlmSettings, PinnedFile};
+use manifest::PinnedFile;
 pub use manifest::{Manifest, manifests};
 pub use trained::Trained;
 
@@ -61,16 +61,15 @@ impl Llm {
         store::cached_sha256(&self.path, &store::checksum_cache())
     }
 
-    /// A model with neither a judge nor an adapter takes those of a built-in model with the same weights.
+    /// A model with neither a judge nor an adapter takes the adapter of a built-in model with the same weights.
     fn inheriting(self) -> Self {
         if self.judge.is_some() || self.adapter.is_some() {
             return self;
         }
         let twin = manifests().iter().find_map(|manifest| {
-            let has_either = |llm: &&LlmSettings| llm.judge.is_some() || llm.adapter.is_some();
-            manifest.llm.as_ref().filter(has_either).filter(|_| self.has_weights_of(manifest))
+            manifest.llm.as_ref()?.adapter.as_ref().filter(|_| self.has_weights_of(manifest))
         });
-        Self { judge: twin.and_then(judge), adapter: twin.and_then(|llm| llm.adapter.clone()), ..self }
+        Self { adapter: twin.cloned(), ..self }
     }
 
     /// Compares with the checksum in the manifest, and with the pulled file, since a conversion may give
@@ -236,11 +235,16 @@ fn locate_llm(spec: Option<&str>, accelerated: bool) -> Result<(Llm, Option<Mani
     };
     let (name, path) = (manifest.name.clone(), manifest.weights());
     let (budget, adapter) = (settings.budget, settings.adapter.clone());
-    Ok((Llm { name, path, budget, judge: judge(settings), adapter }, Some(manifest)))
-}
-
-fn judge(settings: &LlmSettings) -> Option<Arc<[u8]>> {
-    Some(settings.judge.as_ref()?.bytes.as_ref().into())
+    Ok((
+        Llm {
+            name,
+            path,
+            budget,
+            judge: settings.judge.as_ref().map(|file| file.bytes.as_ref().into()),
+            adapter,
+        },
+        Some(manifest),
+    ))
 }
 
 fn plain_file(spec: &str) -> Result<Llm> {
@@ -341,7 +345,7 @@ mod tests {
     }
 
     #[test]
-    fn a_users_manifest_names_its_own_judge_or_inherits_it_with_the_adapter() {
+    fn a_users_manifest_names_its_own_judge_or_inherits_the_adapter() {
         let folder = tempfile::tempdir().unwrap();
         let (path, imatrix) = (folder.path().join("mine.toml"), "granite-4.0-350m.imatrix.gguf");
         fs::copy(
@@ -351,9 +355,9 @@ mod tests {
         .unwrap();
         fs::write(folder.path().join("judge.json"), "my own").unwrap();
         let mut manifest: toml::Table = include_str!("../../models/granite-4.0-350m.toml").parse().unwrap();
-        manifest["llm"].as_table_mut().unwrap().retain(|key, _| !["adapter", "judge"].contains(&key));
+        manifest["llm"].as_table_mut().unwrap().remove("adapter");
         fs::write(&path, manifest.to_string()).unwrap();
-        assert!(has_adapter(&path) && llm(path.to_str(), false).unwrap().judge.is_some());
+        assert!(has_adapter(&path));
         manifest["llm"].as_table_mut().unwrap().insert("judge".into(), "judge.json".into());
         fs::write(&path, manifest.to_string()).unwrap();
         let judged = llm(path.to_str(), false).unwrap();

@@ -42,12 +42,13 @@ impl Home {
         home
     }
 
-    /// Writes `judged.toml`, a manifest of the default model's weights with its judge and without its adapter.
+    /// Writes `judged.toml`, a manifest of the default model's weights with a judge and without its adapter.
     pub fn with_judged_model(self) -> Self {
         let mut manifest: toml::Table = include_str!("../../models/granite-4.0-350m.toml").parse().unwrap();
         manifest["llm"].as_table_mut().unwrap().remove("adapter");
+        manifest["llm"].as_table_mut().unwrap().insert("judge".into(), "judge.json".into());
         self.write("judged.toml", manifest.to_string());
-        self.write("granite-4.0-350m.judge.json", include_bytes!("../../models/granite-4.0-350m.judge.json"));
+        self.write("judge.json", include_bytes!("../fixtures/judge.json"));
         self.write(
             "granite-4.0-350m.imatrix.gguf",
             include_bytes!("../../models/granite-4.0-350m.imatrix.gguf"),

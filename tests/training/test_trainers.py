@@ -38,7 +38,7 @@ def manifest_for(name, adapter):
     """A copy of a built-in manifest that names another adapter."""
     text = (ROOT / f"models/{name}.toml").read_text()
     table = f'file = "{adapter.name}"\nsha256 = "{hashlib.sha256(adapter.read_bytes()).hexdigest()}"'
-    for beside in re.findall(r'(?:imatrix|judge) = "(.*)"', text):
+    for beside in re.findall(r'imatrix = "(.*)"', text):
         (adapter.parent / beside).symlink_to(ROOT / "models" / beside)
     path = adapter.with_name(f"{name}.toml")
     path.write_text(re.sub(r"(?m)^file = .*\nsha256 = .*", table, text))
