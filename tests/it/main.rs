@@ -5,6 +5,7 @@ mod bench;
 mod catalog;
 mod doctor;
 mod energy;
+mod large;
 mod layers;
 mod models;
 mod offline;

@@ -24,6 +24,7 @@ use super::hooks::Hooks;
 use super::logits::Logits;
 use super::model::Model;
 use super::projection::Projection;
+use super::resident::IdleSampler;
 use super::settings::{EngineSettings, KvType};
 use crate::base::digest::Digest;
 use crate::llm::error::Error;
@@ -77,6 +78,8 @@ pub struct Context {
     llama: LlamaContext<'static>,
     model: Arc<Model>,
     hooks: Arc<Hooks>,
+    /// If present, a pass leaves its logits on the device.
+    idle_sampler: Option<IdleSampler>,
     /// If present, passes stop before the logits, which this then computes as they are needed.
     projection: Option<Projection>,
     batch: LlamaBatch<'static>,
@@ -92,6 +95,16 @@ pub struct Context {
 
 impl Context {
     pub fn new(model: &Arc<Model>, settings: &EngineSettings, capacity: usize) -> anyhow::Result<Self> {
+        Self::with_logits_as_on(settings.device != Device::Cpu, model, settings, capacity)
+    }
+
+    /// A test on a CPU may have the logits handled as on a GPU.
+    pub fn with_logits_as_on(
+        gpu: bool,
+        model: &Arc<Model>,
+        settings: &EngineSettings,
+        capacity: usize,
+    ) -> anyhow::Result<Self> {
         let rewindable = model.is_rewindable;
         let kv_type = match settings.kv_type {
             KvType::F16 => KvCacheType::F16,
@@ -118,6 +131,8 @@ impl Context {
         let raw = raw_params(&mut params);
         raw.n_outputs_max = MAX_OUTPUTS as u32;
         let hooks = Hooks::install(raw);
+        // The outputs of a model that cannot be rewound may be spread over several graphs.
+        let idle_sampler = (gpu && rewindable).then(|| IdleSampler::install(raw, MAIN));
 
         // SAFETY: `model` keeps the model alive and in place until after `llama` is dropped.
         let borrowed: &'static LlamaModel = unsafe { &*Arc::as_ptr(&model.llama) };
@@ -130,6 +145,7 @@ impl Context {
             llama,
             model: model.clone(),
             hooks,
+            idle_sampler,
             projection: None,
             batch,
             parts: Vec::new(),
@@ -141,7 +157,7 @@ impl Context {
             outputs: Vec::new(),
         };
         // On a GPU, llama.cpp's own projection costs little.
-        if !on_gpu {
+        if !gpu {
             context.projection = *model.projection.get_or_init(|| context.find_projection(settings.threads));
             context.cut_memory(0);
         }
@@ -209,6 +225,10 @@ impl Context {
         let seen = &self.tokens[..sequence.len()];
         Some(match &self.projection {
             Some(projection) => Logits::on_demand(projection, &output.hidden_state, seen),
+            None if self.idle_sampler.is_some() => {
+                let row = self.outputs.iter().position(|other| other.index == output.index)?;
+                Logits::resident(self.hooks.logits()?, row, seen)
+            }
             None => Logits::given(self.llama.get_logits_ith(output.row), seen),
         })
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use llama_cpp_sys_2 as sys;
 
 use super::projection::Weights;
+use super::resident::Resident;
 use crate::base::cancel::Cancel;
 use crate::base::sync::lock;
 
@@ -27,6 +28,7 @@ struct Pass {
     headless: bool,
     projection: Option<Weights>,
     embeddings: Option<Weights>,
+    logits: Option<Resident>,
 }
 
 impl Hooks {
@@ -50,6 +52,10 @@ impl Hooks {
     pub fn weights(&self) -> (Option<Weights>, Option<Weights>) {
         let pass = lock(&self.0);
         (pass.projection, pass.embeddings)
+    }
+
+    pub fn logits(&self) -> Option<Resident> {
+        lock(&self.0).logits
     }
 
     /// Row `output` of the last pass, or nothing unless it gave exactly `outputs` rows.
@@ -82,6 +88,10 @@ unsafe extern "C" fn watch(node: *mut sys::ggml_tensor, ask: bool, data: *mut c_
                 pass.embeddings = NonNull::new(weights).map(Weights)
             }
             _ => {}
+        }
+        // The logits are a graph's last output, whatever its model calls them.
+        if node.flags & sys::GGML_TENSOR_FLAG_OUTPUT as i32 != 0 {
+            pass.logits = Some(Resident(node.into()));
         }
         return is_named(node, LAST_LAYER);
     }

@@ -6,6 +6,7 @@ use std::cell::OnceCell;
 use llguidance::toktrie::SimpleVob;
 
 use super::projection::Projection;
+use super::resident::Resident;
 use crate::llm::token::Token;
 
 /// A vocabulary starts with its commonest tokens. A choice among more than this many takes every logit.
@@ -19,7 +20,7 @@ pub struct Odds {
     pub allowed: f32,
 }
 
-/// It answers alike whether the pass gave every logit, as on a GPU, or they are computed as they are needed.
+/// It answers alike whether the pass gave every logit, or they are computed or read from a GPU as they are needed.
 pub struct Logits<'a> {
     source: Source<'a>,
     /// Present once something has asked for the whole row.
@@ -31,6 +32,7 @@ pub struct Logits<'a> {
 enum Source<'a> {
     Given(&'a [f32]),
     OnDemand { projection: &'a Projection, state: &'a [f32] },
+    Resident { logits: Resident, row: usize },
 }
 
 impl<'a> Logits<'a> {
@@ -42,10 +44,15 @@ impl<'a> Logits<'a> {
         Self { source: Source::OnDemand { projection, state }, all: OnceCell::new(), seen }
     }
 
+    pub(super) fn resident(logits: Resident, row: usize, seen: &'a [Token]) -> Self {
+        Self { source: Source::Resident { logits, row }, all: OnceCell::new(), seen }
+    }
+
     pub fn all(&self) -> &[f32] {
         self.all.get_or_init(|| match self.source {
             Source::Given(all) => all.into(),
             Source::OnDemand { projection, state } => projection.all(state).into(),
+            Source::Resident { logits, row } => logits.read(row, 0..logits.vocabulary_size()).into(),
         })
     }
 
@@ -110,6 +117,7 @@ impl Source<'_> {
         let size = match self {
             Self::Given(all) => all.len(),
             Self::OnDemand { projection, .. } => projection.vocabulary_size(),
+            Self::Resident { logits, .. } => logits.vocabulary_size(),
         };
         tokens.filter(|&token| (token as usize) < size).collect()
     }
@@ -118,6 +126,7 @@ impl Source<'_> {
         match self {
             Self::Given(all) => tokens.iter().map(|&token| all[token as usize]).collect(),
             Self::OnDemand { projection, state } => projection.some(state, tokens),
+            Self::Resident { logits, row } => logits.some(*row, tokens),
         }
     }
 }

@@ -7,5 +7,6 @@ mod hooks;
 pub mod logits;
 pub mod model;
 mod projection;
+mod resident;
 pub mod settings;
 pub mod speed;

@@ -2,7 +2,7 @@
 
 use llguidance::toktrie::SimpleVob;
 
-use super::super::llama::context::Context;
+use super::super::llama::context::{Context, Guess};
 use super::super::llama::model::Model;
 use super::rig::Rig;
 use super::*;
@@ -34,5 +34,32 @@ fn logits_on_demand_are_llama_cpp_s() {
         excesses.sort_by(f32::total_cmp);
         // Random weights favour no token, so only a trained model keeps its mass in the common ones.
         assert!(excesses[0] > -0.05 && (name != "granite" || excesses[6] < 0.2), "{name}: {excesses:?}");
+    }
+}
+
+#[test]
+fn logits_that_stay_on_the_device_are_llama_cpp_s() {
+    for name in ["granite", "llama", "lfm2"] {
+        let rig = Rig::new(name, |_| {});
+        let prompt = rig.prompt("", "Set the kitchen light to 40").tokens;
+        let model = Model::load(&rig.llm, &Device::Cpu).unwrap();
+        let context = |gpu| Context::with_logits_as_on(gpu, &model, &rig.settings, 1024).unwrap();
+        let (mut ours, mut theirs) = (context(true), context(false));
+        theirs.take_projection();
+        // Several rows in one pass, with positions between them that have none, and then a second pass.
+        for end in [prompt.len() - 8, prompt.len() - 4] {
+            let guess = |at: usize| Guess { token: prompt[at], open: at % 2 == end % 2 };
+            let guesses: Vec<_> = (end..end + 3).map(guess).collect();
+            for context in [&mut ours, &mut theirs] {
+                context.evaluate(&prompt[..end], &guesses, &mut Run::default()).unwrap();
+            }
+            for length in [end, end + 1, end + 3] {
+                let [ours, theirs] = [&ours, &theirs].map(|one| one.logits_after(&prompt[..length]).unwrap());
+                let [a, b] = [&ours, &theirs]
+                    .map(|logits| (logits.log_odds(prompt[0], 7), logits.odds(prompt[length], None).chosen));
+                assert_eq!(a, b, "{name}");
+                assert_eq!(ours.all(), theirs.all(), "{name}");
+            }
+        }
     }
 }
