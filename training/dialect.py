@@ -118,7 +118,11 @@ class Dialect:
         for turn in since:
             if turn.kind == "calls":
                 for call in turn.calls:
-                    tokens += [self.call, *self.text(call.name + _compact(call.arguments or {})), self.role_end]
+                    tokens += [
+                        self.call,
+                        *self.text(call.name + _compact(call.arguments or {})),
+                        self.role_end,
+                    ]
             elif turn.kind == "result":
                 tokens += [self.result, *self.text(turn.text), self.result_end]
             else:
@@ -141,9 +145,15 @@ def signature(tool: Tool) -> str:
     for key, field in schema.pop("properties", {}).items():
         rest = dict(field) if isinstance(field, dict) else {}
         kind, about = (rest.pop(k) if isinstance(rest.get(k), str) else "" for k in ("type", "description"))
-        facts = [kind, "" if key in required else "optional", *(f"{k} {_compact(v)}" for k, v in rest.items())]
+        facts = [
+            kind,
+            "" if key in required else "optional",
+            *(f"{k} {_compact(v)}" for k, v in rest.items()),
+        ]
         lines.append(f"{_compact(key)} ({', '.join(filter(None, facts))}){about and ': ' + about}")
-    lines += [f"{key} {_compact(value)}" for key, value in schema.items() if key != "type" and value is not False]
+    lines += [
+        f"{key} {_compact(value)}" for key, value in schema.items() if key != "type" and value is not False
+    ]
     return "\n" + "\n".join(lines) + "\n"
 
 

@@ -88,7 +88,10 @@ class Embedder:
 
     def paired(self, texts: Sequence[str]) -> Tensor:
         """A unit vector for each tool, from its two passages."""
-        return F.normalize(self.texts(texts).view(len(texts) // 2, 2, -1).sum(1))
+        # Without parameters the two are the same.
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+        vectors = self.texts(list(places))[torch.tensor([places[text] for text in texts])]
+        return F.normalize(vectors.view(len(texts) // 2, 2, -1).sum(1))
 
     def _batch(self, texts: list[str]) -> Tensor:
         encoded = self.tokenizer.encode_batch(texts)

@@ -2,9 +2,11 @@
 
 import argparse
 import random
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,11 +19,11 @@ from .embedder import Embedder, passages
 
 # How many of a step's catalogs come from each folder of the corpus, on average.
 GROUP_WEIGHTS = {
-    "general": 0.38,
-    "directories": 0.14,
+    "general": 0.34,
+    "directories": 0.22,
     "terse": 0.13,
-    "schemas": 0.13,
-    "conversations": 0.1,
+    "schemas": 0.11,
+    "conversations": 0.08,
     "caution": 0.07,
     "intents": 0.05,
 }
@@ -32,6 +34,8 @@ NO_TOOL_SCORE = 0.25
 INVERSE_TEMPERATURE = 20
 # A tool of another catalog that is this near to a wanted one may do the same job, and is no rival.
 SAME_JOB = 0.7
+# Hard negatives are mined among this many tools of earlier steps, each from a request's nearest few.
+REMEMBERED_TOOLS, NEAREST = 6000, 6
 # The weight and the length of earlier turns beside the request, about as in src/retrieval.
 CONTEXT_WEIGHT, CONTEXT_CHARS = 0.7, 400
 
@@ -48,10 +52,10 @@ class Request:
 class Batch:
     # Two for each tool, and the catalog that each tool is from.
     passages: list[str]
-    homes: list[int]
+    homes: list[str]
     requests: list[Request]
     # For each request, its catalog and the places of its tools.
-    asked_of: list[int]
+    asked_of: list[str]
     wanted: list[list[int]]
 
 
@@ -70,20 +74,42 @@ def labelled_requests(catalog: Catalog) -> list[Request]:
 
 def batch_of(drawn: dict[Catalog, list[Request]], remarks: list[str], rng: random.Random) -> Batch:
     batch = Batch([], [], [], [], [])
-    for home, (catalog, requests) in enumerate(drawn.items()):
+    for catalog, requests in drawn.items():
         requests = rng.sample(requests, min(REQUESTS_PER_CATALOG, len(requests)))
         requests += [Request(t, "", ()) for t in rng.sample(remarks, min(REMARKS_PER_CATALOG, len(remarks)))]
         tools = disguised(catalog, rng).tools
         places = {name: len(batch.homes) + at for at, name in enumerate(tools)}
         batch.passages.extend(text for tool in tools.values() for text in passages(tool))
-        batch.homes.extend([home] * len(tools))
+        batch.homes.extend([catalog.name] * len(tools))
         batch.requests.extend(requests)
-        batch.asked_of.extend([home] * len(requests))
+        batch.asked_of.extend([catalog.name] * len(requests))
         batch.wanted.extend([places[name] for name in request.tools] for request in requests)
     return batch
 
 
-def batch_loss(embedder: Embedder, batch: Batch) -> Tensor:
+class Miner:
+    """Finds tools of other catalogs that requests are drawn to. Their old vectors serve only to find them."""
+
+    def __init__(self) -> None:
+        self.tools: deque[tuple[str, list[str], Tensor]] = deque(maxlen=REMEMBERED_TOOLS)
+
+    def passages(self, batch: Batch, queries: Tensor, tools: Tensor) -> list[str]:
+        """Those of one tool for about every second tool of the batch, which it then remembers."""
+        others = [each for each in self.tools if each[0] not in batch.asked_of]
+        self.tools.extend(
+            (h, batch.passages[2 * at : 2 * at + 2], tools[at]) for at, h in enumerate(batch.homes)
+        )
+        asking = [at for at, places in enumerate(batch.wanted) if places]
+        if len(others) < NEAREST or not asking:
+            return []
+        vectors, rng = torch.stack([vector for *_, vector in others]), random.Random(batch.passages[0])
+        asking = rng.sample(asking, min(len(asking), len(tools) // 2))
+        same_job = tools[[batch.wanted[at][0] for at in asking]] @ vectors.T > SAME_JOB
+        nearest = (queries[asking] @ vectors.T).masked_fill(same_job, -1).topk(NEAREST).indices.tolist()
+        return [text for at in sorted({rng.choice(row) for row in nearest}) for text in others[at][1]]
+
+
+def batch_loss(embedder: Embedder, batch: Batch, miner: Miner | None = None) -> Tensor:
     """Each wanted tool competes with "no tool" and with every tool that is not wanted."""
     tools, device = embedder.paired(batch.passages), embedder.device
     queries = embedder.texts([each.text for each in batch.requests])
@@ -92,10 +118,13 @@ def batch_loss(embedder: Embedder, batch: Batch) -> Tensor:
         queries = queries.index_put(
             (rows,), (queries[rows] + CONTEXT_WEIGHT * contexts) / (1 + CONTEXT_WEIGHT)
         )
+    if mined := miner.passages(batch, queries.detach(), tools.detach()) if miner else []:
+        tools = torch.cat([tools, embedder.paired(mined)])
     wanted = torch.zeros(len(queries), len(tools) + 1, dtype=torch.bool)
     pairs = [(at, place) for at, places in enumerate(batch.wanted) for place in places or [len(tools)]]
     wanted[tuple(torch.tensor(pairs).T)] = True
-    foreign = F.pad(torch.tensor(batch.asked_of)[:, None] != torch.tensor(batch.homes), (0, 1)).to(device)
+    homes = np.array([*batch.homes, *[""] * (len(mined) // 2)])
+    foreign = F.pad(torch.from_numpy(np.array(batch.asked_of)[:, None] != homes), (0, 1)).to(device)
     wanted = wanted.to(device)
     # What is out of one catalog's scope may well be in another's.
     alike = F.pad((tools @ tools.T > SAME_JOB).float(), (0, 1, 0, 1), value=1)
@@ -124,10 +153,10 @@ def main(argv: list[str] | None = None) -> None:
         drawn = rng.choices(catalogs, weights, k=args.catalogs or (3 if args.device == "cpu" else 32))
         return batch_of({catalog: requests[catalog] for catalog in drawn}, remarks, rng)
 
-    batches = loop.made_ahead(draw, loop.workers(args.device))
+    batches, miner = loop.made_ahead(draw, loop.workers(args.device)), Miner()
 
     def objective(step: int, _rng: random.Random) -> tuple[Tensor, dict[str, float]]:
-        loss = batch_loss(embedder, batches(step))
+        loss = batch_loss(embedder, batches(step), miner)
         return loss, {"loss": loss.item()}
 
     loop.train(args, embedder.lora, objective, embedder.save)

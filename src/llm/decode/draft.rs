@@ -4,6 +4,7 @@
 //! wrong one costs time and nothing else.
 
 use serde_json::Value;
+use text2num::{Language, replace_numbers_in_text};
 
 use super::grammar::Callable;
 use crate::llm::prompt::syntax::{Arguments, Syntax, read_json};
@@ -131,8 +132,7 @@ impl<'a> Guesser<'a> {
                 said.extend(others.into_iter().filter(|_| start.len() > 1));
                 said
             }
-            (_, Some("integer" | "number")) => self
-                .request
+            (_, Some("integer" | "number")) => replace_numbers_in_text(self.request, &Language::english(), 0.0)
                 .split(|c: char| !(c.is_ascii_digit() || c == '.' || c == '-'))
                 .filter_map(|word| word.trim_end_matches(['.', '-']).parse().ok().map(Value::Number))
                 .collect(),
@@ -204,6 +204,7 @@ mod tests {
 
     #[test]
     fn the_model_s_own_choices_are_followed() {
+        assert_eq!(continues("twenty five of them", "{").0, r#""count": 25, "note": ""#);
         assert_eq!(continues("a small one", r#"{"count": 1"#), (r#", "note": ""#.into(), false));
         assert_eq!(
             continues("Say hold the ice, thanks", r#"{"note": "Hold"#),
