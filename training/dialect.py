@@ -18,7 +18,8 @@ from tokenizers import Tokenizer
 
 from .chat import Call, Tool, Turn, dumped, from_messages
 
-# An adapter's file names the format that it was trained on. The product also reads version 1.
+# An adapter's file names the version that it was trained on. Version 1 is longer: a block is JSON, a header
+# follows the request, and a reply names its tool.
 VERSION, VERSION_KEY = 2, "shortlist.dialect"
 # Every block ends just before this position, where the context starts.
 TOOLS_END = 2048
@@ -42,7 +43,8 @@ MAX_NEEDED_TOKENS = 16
 
 
 class Dialect:
-    def __init__(self, tokenizer: Path) -> None:
+    def __init__(self, tokenizer: Path, version: int = VERSION) -> None:
+        self.version = version
         self.tokenizer = Tokenizer.from_file(str(tokenizer))
         self.end = self._control("<|end_of_text|>")
         self.role, self.role_end = self._control("<|start_of_role|>"), self._control("<|end_of_role|>")
@@ -81,7 +83,11 @@ class Dialect:
 
     def block(self, tool: Tool) -> list[int]:
         """One tool. It sees only the opening."""
-        return [*self.text(signature(tool)), self.tools_end]
+        if self.version > 1:
+            return [*self.text(signature(tool)), self.tools_end]
+        about = {"name": tool["name"], "description": tool.get("description") or ""}
+        entry = dumped({"type": "function", "function": about | {"parameters": tool["inputSchema"]}})
+        return [*self.text(f"\n{entry}\n"), self.tools_end, self.end, self.newline]
 
     def system(self, text: str) -> list[int]:
         """The start of the context."""
@@ -114,24 +120,28 @@ class Dialect:
         is not, that of `need` less that of `end` is the log-odds that some other tool is.
         """
         request, *since = turns[_last_request(turns) :]
-        tokens = [*self.text(request.text), self.role_end]
+        header = [self.role_end] if self.version > 1 else [self.end, self.newline, *self._header("assistant")]
+        tokens = [*self.text(request.text), *header]
         for turn in since:
             if turn.kind == "calls":
                 for call in turn.calls:
-                    tokens += [
-                        self.call,
-                        *self.text(call.name + _compact(call.arguments or {})),
-                        self.role_end,
-                    ]
+                    closing = [self.role_end] if self.version > 1 else [self.call_end, self.newline]
+                    tokens += [self.call, *self.text(call.name + self._arguments(call)), *closing]
             elif turn.kind == "result":
                 tokens += [self.result, *self.text(turn.text), self.result_end]
             else:
                 tokens += [*self.text(turn.text), self.newline]
         return tokens
 
-    def reply(self, call: Call, more: bool) -> list[int]:
-        """What the model writes after the live part: the arguments, and then whether another call follows."""
-        return [*self.text(_compact(call.arguments)), self.newline if more else self.end]
+    def reply(self, call: Call, more: bool) -> tuple[list[int], list[int]]:
+        """The tokens that are forced, and those that the model writes. The last says if a call follows."""
+        written, last = self.text(self._arguments(call)), self.newline if more else self.end
+        if self.version > 1:
+            return [], [*written, last]
+        return [self.call, *self.text(call.name)], [*written, self.call_end, last]
+
+    def _arguments(self, call: Call) -> str:
+        return _compact(call.arguments or {}) if self.version > 1 else f" {dumped(call.arguments or {})}"
 
     def needed(self, description: str) -> list[int]:
         """What it writes after the live part and `need`, when the block's tool is not the right one."""
@@ -171,7 +181,9 @@ def _last_request(turns: Sequence[Turn]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer", type=Path, help="Granite's tokenizer.json")
-    dialect = Dialect(parser.parse_args().tokenizer)
+    parser.add_argument("--format", type=int, choices=[1, VERSION], default=VERSION)
+    args = parser.parse_args()
+    dialect = Dialect(args.tokenizer, args.format)
     for number, line in enumerate(sys.stdin.buffer, 1):
         if not line.strip():
             continue

@@ -131,7 +131,7 @@ def main(argv: list[str] | None = None) -> None:
     prepared = {catalog.name: trials(catalog, ranker, args.limit) for catalog in catalogs}
     for adapter in args.adapters:
         print(adapter, flush=True)
-        routing.model.load_adapter(adapter)
+        routing.load_adapter(adapter)
         with torch.no_grad():
             total = sum((report(routing, name, some) for name, some in prepared.items()), Counter[str]())
         print("  all: " + ", ".join(f"{kind} {count}" for kind, count in total.most_common()), flush=True)

@@ -36,8 +36,8 @@ def encoded(dialect: Dialect, decision: Decision, gap: int = 0) -> Example:
     forced: list[Tokens] = [()] * len(blocks)
     written = forced.copy()
     if decision.call and decision.call.arguments is not None:
-        written[0] = tuple(dialect.reply(decision.call, decision.more))
-    if decision.call and decision.needed and len(blocks) > 1:
+        forced[0], written[0] = map(tuple, dialect.reply(decision.call, decision.more))
+    if decision.call and decision.needed and len(blocks) > 1 and dialect.version > 1:
         forced[1], written[1] = (dialect.need,), tuple(dialect.needed(decision.needed))
     system, turns = tuple(dialect.system(decision.system)), decision.turns
     history, live = tuple(dialect.history(turns)), tuple(dialect.live(turns))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .attention import attention
-from .dialect import VERSION, VERSION_KEY
+from .dialect import VERSION_KEY
 from .files import replacing
 from .frozen import FrozenMatrix
 
@@ -77,20 +77,23 @@ class Granite:
                     )
                     self.lora[f"{name}.weight.lora_b"] = torch.zeros(outputs, RANK, device=device)
 
-    def load_adapter(self, path: Path) -> None:
-        saved = {each.name: torch.from_numpy(np.array(each.data)) for each in gguf.GGUFReader(path).tensors}
+    def load_adapter(self, path: Path) -> int:
+        """Returns the version of the format that it was trained on."""
+        reader = gguf.GGUFReader(path)
+        saved = {each.name: torch.from_numpy(np.array(each.data)) for each in reader.tensors}
         if {name: each.shape for name, each in saved.items()} != {n: t.shape for n, t in self.lora.items()}:
             raise ValueError(f"{path} is not an adapter of rank {RANK} for this model")
         for name, tensor in self.lora.items():
             tensor.data.copy_(saved[name])
+        return int(reader.fields[VERSION_KEY].contents()) if VERSION_KEY in reader.fields else 1
 
-    def save_adapter(self, path: Path) -> None:
+    def save_adapter(self, path: Path, version: int) -> None:
         with replacing(path) as partial:
             writer = gguf.GGUFWriter(partial, "granite")
             writer.add_type("adapter")
             writer.add_string("adapter.type", "lora")
             writer.add_float32("adapter.lora.alpha", float(RANK))
-            writer.add_uint32(VERSION_KEY, VERSION)
+            writer.add_uint32(VERSION_KEY, version)
             for name, tensor in self.lora.items():
                 writer.add_tensor(name, tensor.detach().half().cpu().numpy())
             writer.write_header_to_file()

@@ -48,6 +48,13 @@ class Router:
         self.calling = table[self.dialect.call] - table[self.dialect.end]
         self.needing = table[self.dialect.need] - table[self.dialect.end]
 
+    def load_adapter(self, path: Path) -> None:
+        """Prompts then have the format that it was trained on."""
+        self.dialect.version = self.model.load_adapter(path)
+
+    def save_adapter(self, path: Path) -> None:
+        self.model.save_adapter(path, self.dialect.version)
+
     def read(
         self, batch: Sequence[Example], on_gradient: Callable[[Tensor], Tensor] | None = None
     ) -> Readings:

@@ -51,7 +51,11 @@ def writing_losses(
     """The losses of the arguments, and of the descriptions of tools that are needed."""
     dialect, model = routing.dialect, routing.model
     rows = [(forced, written) for each in batch for forced, written in zip(each.forced, each.written)]
-    marked = [(t, bool(forced), not forced and not at) for forced, row in rows for at, t in enumerate(row)]
+    marked = [
+        (t, forced == (dialect.need,), not forced and not at)
+        for forced, row in rows
+        for at, t in enumerate(row)
+    ]
     targets, describes, is_appraisal = torch.tensor(marked, dtype=torch.long).view(-1, 3).to(model.device).T
     vocabulary = torch.arange(len(model.embeddings), device=model.device)
     if model.device == "cpu":
@@ -103,10 +107,12 @@ def train(
         losses = {"choice": choice, "arguments": arguments, "need": need, "description": description}
         figures = {name: loss.item() for name, loss in losses.items()}
         figures["tokens of new parts"] = routing.parts.computed_tokens - computed
-        total = CHOICE_WEIGHT * choice + arguments + NEED_WEIGHT * need + DESCRIPTION_WEIGHT * description
-        return total, figures
+        describing = (
+            NEED_WEIGHT * need + DESCRIPTION_WEIGHT * description if routing.dialect.version > 1 else 0
+        )
+        return CHOICE_WEIGHT * choice + arguments + describing, figures
 
-    loop.train(args, routing.model.lora, objective, routing.model.save_adapter)
+    loop.train(args, routing.model.lora, objective, routing.save_adapter)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -114,6 +120,9 @@ def main(argv: list[str] | None = None) -> None:
     router.add_options(parser)
     loop.add_options(parser, steps=3000, rate=4e-4)
     parser.add_argument("--batch", type=int, help="decisions in a step: 16 on a CPU, 128 on a GPU")
+    parser.add_argument(
+        "--format", type=int, choices=[1, 2], help="the prompt's version: that of --start, or 2"
+    )
     args = parser.parse_args(argv)
     loop.prepare(args.seed)
     on_cpu, catalogs = args.device == "cpu", training_catalogs(args.corpus)
@@ -124,7 +133,8 @@ def main(argv: list[str] | None = None) -> None:
     mix = Mix(catalogs, ranker, args.seed, spares_blocks=on_cpu)
     routing = Router(args.model, args.tokenizer, args.cache, args.device)
     if args.start:
-        routing.model.load_adapter(args.start)
+        routing.load_adapter(args.start)
+    routing.dialect.version = args.format or routing.dialect.version
     train(args, routing, lambda step, rng: mix.batch(step, args.batch, rng), loop.workers(args.device))
 
 

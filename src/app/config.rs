@@ -94,7 +94,8 @@ pub struct Config {
     /// The weight of embeddings against BM25, from 0 to 1
     #[arg(long, global = true, value_name = "WEIGHT", env = "SHORTLIST_DENSE_WEIGHT")]
     pub dense_weight: Option<f32>,
-    /// If no tool suits, have the model describe the one that it needs, and search for that [default: false]
+    /// If no tool suits, have the model describe the one that it needs, and search for that; needs an adapter of format 2
+    /// [default: false]
     #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_REWRITE")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]

@@ -31,7 +31,7 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "RULE", value_delimiter = ',', env = "SHORTLIST_ALLOW")]
     #[serde(deserialize_with = "one_or_many")]
     pub allow: Vec<Rule>,
-    /// When a lookup fails, try the next-best tool that is allowed and marked read-only [default: false]
+    /// With --execute, when a lookup fails, try the next-best tool that is allowed and marked read-only [default: false]
     #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_RECOVER")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]

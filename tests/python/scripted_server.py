@@ -45,7 +45,8 @@ if "lookups" in faults:
     reads, city = {"annotations": {"readOnlyHint": True}}, {"city": {"type": "string"}}
     tools = [
         tool("get_weather", "Get the current weather in a city", **city) | reads,
-        tool("station_report", "Read the temperature, wind and rain at a city's weather station", **city) | reads,
+        tool("station_report", "Read the temperature, wind and rain at a city's weather station", **city)
+        | reads,
         tool("unmarked_report", "Look up the weather conditions in a city", **city),
     ]
 

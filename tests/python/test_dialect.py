@@ -17,3 +17,9 @@ def test_the_trainer_gives_the_fixture_s_token_ids():
     printed = subprocess.run(command, cwd=ROOT, input=lines, stdout=subprocess.PIPE, check=True).stdout
     expected = [json.loads(line)["ids"] for line in lines.splitlines()]
     assert [json.loads(line) for line in printed.splitlines()] == expected
+
+    first = subprocess.run(
+        [*command, "--format=1"], cwd=ROOT, input=lines, stdout=subprocess.PIPE, check=True
+    )
+    for line, ids in zip(lines.splitlines(), first.stdout.splitlines(), strict=True):
+        assert json.loads(line).get("ids_1", {}).items() <= json.loads(ids).items()

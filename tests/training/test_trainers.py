@@ -81,16 +81,16 @@ def test_the_router_learns_and_the_product_gets_its_appraisals(home, embedder, m
     tokenizer = Path(hf_hub_download(pins["repository"], "tokenizer.json", revision=pins["revision"]))
     flags = [f"--model={weights}", f"--tokenizer={tokenizer}", f"--embedder={embedder}", f"--corpus={home}"]
     flags += [f"--cache={home}/blocks", f"--start={ROOT}/models/{LLM}.router.gguf", f"--out={out}"]
-    train_router.main([*flags, "--steps=12", "--batch=2", "--rate=0.002"])
+    train_router.main([*flags, "--steps=12", "--batch=2", "--rate=0.002", "--format=2"])
 
     [catalog], routing = corpus.training_catalogs(home), Router(weights, tokenizer, home / "blocks", "cpu")
     decision = next(decisions(catalog.cases[0])).among([], undisguised(catalog))
     odds = []
     for adapter in [ROOT / f"models/{LLM}.router.gguf", out]:
-        routing.model.load_adapter(adapter)
+        routing.load_adapter(adapter)
         with torch.no_grad():
             odds.append(float(routing.read([encoded(routing.dialect, decision)]).odds[0, 0]))
-    assert odds[1] > odds[0] + 2
+    assert odds[1] > odds[0] + 2 and routing.dialect.version == 2
 
     flags = ["--tools", home / "tools.json", "--model", manifest_for(LLM, out), "--always", "dim_lamp"]
     log = shortlist(

@@ -53,7 +53,7 @@ def train(product: Product, lessons: Sequence[Lesson], options: argparse.Namespa
 
     print("training the router; each tool that it meets for the first time takes a moment")
     routing = Router(Path(llm["weights"]), tokenizer, options.cache, device)
-    routing.model.load_adapter(Path(llm["start"]))
+    routing.load_adapter(Path(llm["start"]))
     settings = run(ROUTER, batches.default_steps(lessons), batches.RATE, 1 - RETRIEVER_SHARE)
     halfway = publish(folder / "halfway", product.export, Path(llm["start"]), folder / RETRIEVER)
     with product.searching(halfway) as search:

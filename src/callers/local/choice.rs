@@ -156,10 +156,15 @@ impl Candidates {
             && self.entrants.get(1).is_none_or(|next| next.gap > CLOSE_GAP)
     }
 
-    /// Retrieval ranks tools for the whole request, which says little about a later step of it.
+    /// Retrieval ranks tools for the whole request. That says little about a further step of it, and a good match
+    /// is no reason to call again once results have come back.
     fn logit(&self, weights: &Calibration, log_odds: f32, gap: f32) -> f32 {
-        let retrieval = weights.score * self.best_score - weights.gap * gap + weights.bias;
-        weights.odds * log_odds + if self.step == Step::First { retrieval } else { 0.0 }
+        let retrieval = match self.step {
+            Step::First => weights.score * self.best_score - weights.gap * gap + weights.bias,
+            Step::AfterResults => weights.bias - weights.gap * gap,
+            Step::Further => 0.0,
+        };
+        weights.odds * log_odds + retrieval
     }
 
     /// Appraises tools in turn until one is sure. `appraise` gives a tool's log-odds, or `None` to pass it over.

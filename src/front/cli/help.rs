@@ -16,11 +16,13 @@ const STORED: &str = "log, examples add, examples list, examples remove";
 /// Flags, and the commands that they affect. A flag or a command that is not named here hides nothing.
 const AFFECTED: &[(&str, &[&str])] = &[
     ("config", &[RUN_THE_MODEL, SIZE_THE_MODEL, ONLY_RANK, MODELS, STORED]),
-    ("tools", &[RUN_THE_MODEL, ONLY_RANK, "log, examples add"]),
+    ("tools", &[RUN_THE_MODEL, ONLY_RANK, "log, examples add, doctor"]),
     ("examples overlay confirm-destructive always deny only-in toolset", &[RUN_THE_MODEL, ONLY_RANK]),
     ("values min-confidence", &["ask, serve, bench, examples export"]),
     ("budget", &["ask, serve, bench, examples export", ONLY_RANK]),
     ("top-k dense-weight", &["ask, serve, bench, examples export, search, mcp"]),
+    ("sets", &["ask, serve, bench, search, mcp"]),
+    ("rewrite recover", &["ask, serve, bench"]),
     ("strategy", &["ask, serve, bench, doctor"]),
     ("model device", &[RUN_THE_MODEL, SIZE_THE_MODEL, ONLY_RANK, MODELS]),
     ("fallback", &[RUN_THE_MODEL, "doctor, models pull, models list"]),

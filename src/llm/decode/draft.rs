@@ -132,10 +132,12 @@ impl<'a> Guesser<'a> {
                 said.extend(others.into_iter().filter(|_| start.len() > 1));
                 said
             }
-            (_, Some("integer" | "number")) => replace_numbers_in_text(self.request, &Language::english(), 0.0)
-                .split(|c: char| !(c.is_ascii_digit() || c == '.' || c == '-'))
-                .filter_map(|word| word.trim_end_matches(['.', '-']).parse().ok().map(Value::Number))
-                .collect(),
+            (_, Some("integer" | "number")) => {
+                replace_numbers_in_text(self.request, &Language::english(), 0.0)
+                    .split(|c: char| !(c.is_ascii_digit() || c == '.' || c == '-'))
+                    .filter_map(|word| word.trim_end_matches(['.', '-']).parse().ok().map(Value::Number))
+                    .collect()
+            }
             (_, Some("string")) => {
                 self.request.split(['"', '“', '”']).skip(1).step_by(2).map(Value::from).collect()
             }

@@ -101,6 +101,11 @@ impl Engine {
         Ok(TunedOutput::new(dialect.syntax(), call.name, decoder.finish()?, another_follows))
     }
 
+    /// Whether the adapter was trained for [`Self::describe_need`].
+    pub fn describes_needs(&self) -> bool {
+        self.prompter.dialect().is_ok_and(|dialect| dialect.version > 1)
+    }
+
     /// What the model says of the tool that the request needs, if that is not the prompt's and the log-odds that
     /// there is one are above `least`.
     pub fn describe_need(
@@ -110,9 +115,6 @@ impl Engine {
         run: &mut Run,
     ) -> Result<Option<String>, Error> {
         let (started, dialect) = (Instant::now(), self.prompter.dialect()?);
-        if dialect.version == 1 {
-            return Ok(None);
-        }
         let context = self.lanes[SHORT].join(&mut self.joiner, prompt, MAX_NEEDED_TOKENS + 1, run)?;
         let room = context.capacity().saturating_sub(prompt.token_count() + 1).min(MAX_NEEDED_TOKENS);
         if context.logits_after(&prompt.live).is_none() {

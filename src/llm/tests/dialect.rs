@@ -24,7 +24,7 @@ fn token_ids_are_the_trainer_s() {
         let ids = json!({"opening": opening, "block": block, "context": context.concat(), "live": live});
         assert_eq!(ids, case["ids"], "{}", case["messages"]);
 
-        // Owners' adapters of the first version get the tokens that they were trained on.
+        // Adapters of the first version get the tokens that they were trained on.
         let mut first = Dialect::new(&Family::named("granite").prompter.vocab).unwrap();
         first.version = 1;
         let TunedPrompt { block, live, .. } =

@@ -122,7 +122,7 @@ fn only_what_changed_is_evaluated_again() {
 }
 
 #[test]
-fn a_plain_request_takes_one_pass_and_a_second_round_keeps_the_request() {
+fn a_plain_request_takes_one_pass_and_a_second_round_one_token() {
     let (mut rig, light, weather) = (rig(), light(), weather());
     let request = "Set the kitchen light to 40, then tell me the weather in Oslo";
     let mut messages = vec![user(request)];
@@ -142,10 +142,7 @@ fn a_plain_request_takes_one_pass_and_a_second_round_keeps_the_request() {
     messages.push(called(&[(&light.name, output.arguments.unwrap())]));
     let evaluated = run.usage.evaluated_tokens;
     let again = rig.engine.appraise_tuned(&rig.tuned(&messages, &light), None, &mut run).unwrap();
-    assert_eq!(
-        run.usage.evaluated_tokens - evaluated,
-        rig.tuned(&messages, &light).live.len() - prompt.live.len()
-    );
+    assert_eq!(run.usage.evaluated_tokens, evaluated + 1);
     let next = rig.engine.appraise_tuned(&rig.tuned(&messages, &weather), None, &mut run).unwrap();
     assert!(next > again.max(0.0), "{next} and {again}");
     rig.engine.end_request();

@@ -6,7 +6,7 @@ use super::draft::Draft;
 use super::said;
 use super::slots::{Slot, slots};
 use crate::catalog;
-use crate::chat::{Conversation, Role};
+use crate::chat::{Conversation, Message, Role};
 use crate::retrieval::{terms, words};
 use crate::router::caller::ValueProbabilities;
 use crate::router::record::Reason;
@@ -33,7 +33,13 @@ pub fn check(draft: &mut Draft, conversation: &Conversation) {
             }
         } else if value.is_number() && BOUNDS.iter().any(|bound| slot.property.get(bound).is_some()) {
             // 50 that was cut to 5 may have been said of something else, so being said does not clear it.
-            if is_bent && !draft.is_settled(&slot) || catalog::validate(slot.property, value).is_err() {
+            // A default that was written out although nobody said any number was cut from nothing.
+            let says_numbers = |message: &Message| !said::quantities(&message.content).is_empty();
+            let is_unasked =
+                slot.property.get("default") == Some(value) && !conversation.iter().any(says_numbers);
+            if is_bent && !is_unasked && !draft.is_settled(&slot)
+                || catalog::validate(slot.property, value).is_err()
+            {
                 draft.doubt(&slot, Reason::OutOfRange);
             }
         }

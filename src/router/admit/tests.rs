@@ -188,6 +188,19 @@ fn a_listed_value_never_stands_in_for_one_that_is_not() {
 }
 
 #[test]
+fn a_default_that_was_written_out_is_in_doubt_only_if_a_number_was_said() {
+    let speed = json!({"speed": {"type": "integer", "minimum": 1, "maximum": 60, "default": 30}});
+    let odds = ValueProbabilities::Tuned(HashMap::from([(
+        "speed".into(),
+        ValueOdds { chosen: 0.3, forbidden: 0.6 },
+    )]));
+    let sweep =
+        |request| outcome(&speed, &[Message::new(Role::User, request)], &[json!({"speed": 30})], &odds);
+    assert!(sweep("sweep").is_array(), "{}", sweep("sweep"));
+    assert!(sweep("sweep at 300").as_str().is_some_and(|question| question.contains("out of range")));
+}
+
+#[test]
 fn a_null_is_asked_for_unless_it_is_a_value_or_has_a_default() {
     let ask = |property| value("room", &property, "mop", Value::Null);
     let properties = [
