@@ -210,10 +210,10 @@ impl Router {
         };
         let mut admitted = admit(&proposal, &rules).map_err(|error| self.profile().blame(error))?;
         if let Some(tools) = &options.guess_among {
-            let may_guess = |call: &Call| {
+            let may_guess = |call: &&Call| {
                 catalog.find(&call.name, call.server.as_deref()).is_some_and(|tool| tools.contains(&tool))
             };
-            let calls = admitted.calls.iter().cloned().filter(may_guess).collect();
+            let calls = admitted.calls.iter().filter(may_guess).cloned().collect();
             return Ok(Answer {
                 calls,
                 text: String::new(),
