@@ -96,7 +96,7 @@ class Embedder:
     def _batch(self, texts: list[str]) -> Tensor:
         encoded = self.tokenizer.encode_batch(texts)
         tokens = torch.from_numpy(np.array([each.ids for each in encoded])).to(self.device)
-        mask = tokens != self.tokenizer.token_to_id("[PAD]")
+        mask = tokens.ne(self.tokenizer.token_to_id("[PAD]") or 0)
         x = self.weights["embeddings.word_embeddings.weight"][tokens]
         x = x + self.weights["embeddings.position_embeddings.weight"][: tokens.shape[1]]
         x = self._norm(x + self.weights["embeddings.token_type_embeddings.weight"][0], "embeddings")
