@@ -43,10 +43,10 @@ class Router:
                 digest.update(chunk)
         folder = cache / digest.hexdigest()[:16] if device == "cpu" else None
         self.parts = Parts(self.model, self.dialect.opening, folder)
-        table = self.model.embeddings / self.model.logit_scale
+        table, scale = self.model.embeddings, self.model.logit_scale
         # A hidden state times one of these is the logit of that token less that of ending the turn.
-        self.calling = table[self.dialect.call] - table[self.dialect.end]
-        self.needing = table[self.dialect.need] - table[self.dialect.end]
+        self.calling = (table[self.dialect.call] - table[self.dialect.end]) / scale
+        self.needing = (table[self.dialect.need] - table[self.dialect.end]) / scale
 
     def load_adapter(self, path: Path) -> None:
         """Prompts then have the format that it was trained on."""

@@ -121,7 +121,9 @@ impl Joiner {
         let layout = Layout::new(prompt, run.fresh.then_some(self.requests));
         let (parts, evaluated_before) = (layout.parts(), run.usage.evaluated_tokens);
         let is_first = self.charged.is_empty();
-        if !self.charged.contains(&chain(key_of(&parts), &prompt.live)) {
+        let key = key_of(&parts);
+        let prompt_key = chain(key, &prompt.live);
+        if !self.charged.contains(&prompt_key) {
             layout.pieces().filter(|piece| piece.on_disk).for_each(|piece| cache.note_use(&piece.part.key));
         }
         if context.parts() != parts {
@@ -133,13 +135,12 @@ impl Joiner {
             context.keep(&[]);
         }
         context.adapt();
-        let key = key_of(&parts);
         if let Some(suspended) = self.suspended.remove(&key)
             && let Some(state) = cache.get(&key)
         {
             context.resume(suspended, &state);
         }
-        if self.charged.insert(chain(key, &prompt.live)) {
+        if self.charged.insert(prompt_key) {
             let live_missing =
                 prompt.live.len() - context.common_tokens(&prompt.live[..prompt.live.len() - 1]);
             let missing = run.usage.evaluated_tokens - evaluated_before + live_missing;

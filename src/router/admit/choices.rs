@@ -36,8 +36,8 @@ pub fn check(draft: &mut Draft, conversation: &Conversation) {
             // A default that was written out although nobody said any number was cut from nothing.
             let says_numbers = |message: &Message| !said::quantities(&message.content).is_empty();
             let is_unasked =
-                slot.property.get("default") == Some(value) && !conversation.iter().any(says_numbers);
-            if is_bent && !is_unasked && !draft.is_settled(&slot)
+                || slot.property.get("default") == Some(value) && !conversation.iter().any(says_numbers);
+            if is_bent && !is_unasked() && !draft.is_settled(&slot)
                 || catalog::validate(slot.property, value).is_err()
             {
                 draft.doubt(&slot, Reason::OutOfRange);
