@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 from .chat import Turn
+from .contrasts import Contrasts
 from .corpus import Catalog
 from .decisions import Decision, decisions
 from .dialogues import Dialogues
@@ -13,16 +14,16 @@ from .variations import Variations, as_sentence, listed_words, unlisted
 
 # Shares of a batch: folders of the corpus, and then what is made from those.
 FOLDERS = {
-    "general": 29,
-    "schemas": 13,
+    "general": 25,
+    "schemas": 11,
     "conversations": 12,
-    "caution": 11,
+    "caution": 10,
     "terse": 8,
-    "intents": 5,
+    "intents": 7,
     "directories": 2,
     "drills": 2,
 }
-SHARES = FOLDERS | {"remarks": 3, "variations": 8, "dialogues": 5, "unlisted": 2}
+SHARES = FOLDERS | {"remarks": 3, "variations": 8, "dialogues": 5, "unlisted": 2, "contrasts": 5}
 MADE_FROM = {
     "remarks": ["general", "intents", "terse"],
     "variations": ["general", "general", "caution"],
@@ -39,7 +40,7 @@ CATALOGS_PER_ROUND = {
     "schemas": 5,
     "conversations": 5,
 }
-TAG_WEIGHTS = {"several": 1.7, "missing-value": 0.6, "not-english": 0.8}
+TAG_WEIGHTS = {"several": 1.7, "not-english": 0.8}
 # The share of calls whose tool the model also learns to describe.
 DESCRIBED = 0.2
 SYSTEM_PROMPTS = [
@@ -69,6 +70,7 @@ class Mix:
         self.remarks = [case for each in catalogs if each.group == "remarks" for case in each.cases]
         self.variations = {c: Variations(c) for c in catalogs if c.group in MADE_FROM["variations"]}
         self.dialogues = {c: Dialogues(c) for c in catalogs if c.group in MADE_FROM["dialogues"]}
+        self.contrasts = Contrasts(catalogs)
         self.listed_words = listed_words(catalogs)
         self.round = -1
         self.drawn_from: dict[str, list[Catalog]] = {}
@@ -97,6 +99,9 @@ class Mix:
             self.drawn_from[group] = [members[(number * count + at) % len(members)] for at in range(count)]
 
     def _draw(self, source: str, rng: random.Random) -> Decision | None:
+        if source == "contrasts":
+            twin = self.contrasts.draw(rng)
+            return twin[1].among([], disguised(twin[0], rng, twin[1].names([]))) if twin else None
         catalogs = self.drawn_from.get(rng.choice(MADE_FROM.get(source, [source])))
         cases = self.remarks if source == "remarks" else None
         if not catalogs or cases == []:
