@@ -65,7 +65,7 @@ impl<'a> Execution<'a> {
                 step(Request { conversation, options: guess.take().unwrap_or_else(|| options.clone()) })
                     .await?;
             let is_phrase = record.strategy == PHRASE_STRATEGY;
-            self.record.add_step(record);
+            self.record.add_step(record, is_guess);
             self.readings.extend(reading);
             self.text += &text;
             let (first, mut returned) = (self.executed.len(), Vec::new());

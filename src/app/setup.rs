@@ -248,6 +248,9 @@ impl Config {
 
     /// Indexes the `served` tools and loads the model. Settings that no request could meet are refused here.
     pub fn service(&self, served: Arc<Served>, is_daemon: bool) -> Result<Service> {
+        if self.mcp.recovers() && !self.mcp.executes() {
+            tracing::warn!("--recover does nothing without --execute");
+        }
         let (options, meter) = (self.options()?, Meter::start(&self.root()));
         let _loading = meter.begin();
         let model = self.load_model(&meter, is_daemon)?;

@@ -29,6 +29,9 @@ pub struct Record {
     /// Other tools that the model appraised, one at a time, before it answered.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub considered: Vec<String>,
+    /// `--rewrite` searched again, by the model's description of the tool that it needed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rewritten: bool,
     pub menu_tokens: usize,
     /// What the prompt would have held with every tool in it.
     pub full_prompt_tokens: usize,
@@ -161,6 +164,9 @@ pub struct Step {
     pub completion_tokens: usize,
     /// The model's part.
     pub latency_ms: Latency,
+    /// `--recover` made this step, after a lookup had failed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub guess: bool,
     pub calls: Vec<StepCall>,
 }
 

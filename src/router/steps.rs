@@ -4,7 +4,7 @@ use super::record::{HandoverReason, Prefix, Record, Step};
 
 impl Record {
     /// Adds one step of a request whose calls are run. The first gives the id and the strategy.
-    pub fn add_step(&mut self, cost: Self) {
+    pub fn add_step(&mut self, cost: Self, is_guess: bool) {
         let step = Step {
             model: cost.model.clone(),
             strategy: cost.strategy.clone(),
@@ -13,6 +13,7 @@ impl Record {
             cached_tokens: cost.cached_tokens,
             completion_tokens: cost.completion_tokens,
             latency_ms: cost.latency_ms,
+            guess: is_guess,
             calls: Vec::new(),
         };
         if self.steps.is_empty() {
@@ -51,6 +52,7 @@ impl Record {
         self.latency_ms.retrieval += cost.latency_ms.retrieval;
         self.latency_ms.prefill += cost.latency_ms.prefill;
         self.latency_ms.decode += cost.latency_ms.decode;
+        self.rewritten |= cost.rewritten;
         self.merge_lists(cost);
     }
 

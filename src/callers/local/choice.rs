@@ -19,6 +19,10 @@ const MIN_CONFIDENCE: f32 = 0.3;
 /// The same for a later step, which retrieval does not vouch for.
 const MIN_LATER_CONFIDENCE: f32 = 0.5;
 
+/// A tool's logit falls by this if its call lacks a required value. The right tool's seldom does, and that of a
+/// look-alike from elsewhere in a large catalog often.
+const LACKING_A_VALUE: f32 = 3.0;
+
 /// Where in the answer to a request the next call would stand.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Step {
@@ -73,6 +77,8 @@ pub struct Choice {
     pub confidence: f32,
     /// The share of "no call" in the same softmax.
     pub no_call_confidence: f32,
+    /// A second sure tool that wins if this one's call lacks a required value, and its confidence then.
+    pub runner_up: Option<(usize, f32)>,
 }
 
 impl Candidates {
@@ -200,15 +206,24 @@ impl Candidates {
         // Each rival that was not appraised counts with the winner's log-odds, so that skipping it cannot
         // inflate the confidence.
         let rivals = unappraised_gaps.iter().map(|&gap| self.logit(weights, log_odds, gap));
-        let logits = appraised.iter().map(|one| one.logit).chain(rivals).chain([0.0]);
-        let share = |own: f32| logits.clone().map(|other| (other - own).exp()).sum::<f32>().recip();
-        let (confidence, no_call_confidence) = (share(logit), share(0.0));
+        let others = appraised.iter().filter(|one| one.tool != tool);
+        let logits = others.clone().map(|one| one.logit).chain(rivals).chain([0.0]);
+        let share = |own: f32, winner: f32| {
+            logits.clone().chain([winner]).map(|other| (other - own).exp()).sum::<f32>().recip()
+        };
+        let (confidence, lowered) = (share(logit, logit), logit - LACKING_A_VALUE);
         let least = if self.step == Step::First { MIN_CONFIDENCE } else { MIN_LATER_CONFIDENCE };
+        let runner_up = others
+            .max_by(|a, b| a.logit.total_cmp(&b.logit))
+            .filter(|second| second.logit > lowered.max(SURE_LOGIT))
+            .map(|second| (second.tool, share(second.logit, lowered)))
+            .filter(|&(_, confidence)| confidence >= least);
         Ok(Some(Choice {
             tool,
             is_called: logit > 0.0 && confidence >= least,
             confidence,
-            no_call_confidence,
+            no_call_confidence: share(0.0, logit),
+            runner_up,
         }))
     }
 }
@@ -251,6 +266,15 @@ mod tests {
     fn without_a_tool_that_suits_all_in_reach_are_tried() {
         let (choice, tried) = choose(&[(0.5, -3.0), (0.4, 0.5), (0.3, -1.0), (0.2, 9.0)], 9, &[]);
         assert_eq!((choice.tool, choice.is_called, tried), (1, false, vec![0, 1, 2]));
+    }
+
+    #[test]
+    fn only_a_rival_that_is_sure_and_close_is_the_runner_up() {
+        let runner_up = |first, second| choose(&[(0.8, first), (0.8, second)], 9, &[]).0.runner_up;
+        let (tool, confidence) = runner_up(5.0, 4.0).unwrap();
+        let share = 4f32.exp() / (1.0 + 2f32.exp() + 4f32.exp());
+        assert!(tool == 1 && (confidence - share).abs() < 1e-4, "{confidence}");
+        assert_eq!([runner_up(8.0, 4.0), runner_up(2.0, 0.5)], [None, None]);
     }
 
     proptest! {

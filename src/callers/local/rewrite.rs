@@ -27,6 +27,7 @@ pub fn search(session: &mut Session, prompt: &TunedPrompt) -> Result<Vec<Candida
         return Ok(Vec::new());
     };
     tracing::debug!("the model needs a tool to: {need}");
+    session.proposal.record.rewritten = true;
     let options = RankOptions { k: TOOLS_RANKED, fusion: task.options.fusion };
     let found = rank(task.toolbox, &Conversation::of(&need), options)?.whole.candidates;
     Ok(of_best_servers(found, |tool| task.catalog().tools()[tool].server.as_deref()))

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::choice::{Candidates, Choice, Entrant, Step};
 use super::rewrite;
 use super::session::{MAX_CALLS, Session, recent_words};
+use crate::catalog::Tool;
 use crate::chat::{Call, Conversation, Message, Role};
 use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
 use crate::models::Calibration;
@@ -56,7 +57,7 @@ pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Re
             }
             break;
         };
-        let Some((call, follows)) = decode_call(session, &conversation, choice.tool)? else { break };
+        let Some((call, follows)) = decode_choice(session, &conversation, choice)? else { break };
         another_follows = follows;
         // A small model may ask again for a result that it already has. Within one reply a repeat is meant,
         // and so it is for a client that takes one call at a time, unless it follows at once.
@@ -67,7 +68,7 @@ pub fn propose(session: &mut Session, weights: &Calibration, limit: usize) -> Re
         if !must_call && made.any(|made| repeats(&call, made)) {
             break;
         }
-        calls.push(ProposedCall { confidence: Some(choice.confidence), ..call });
+        calls.push(call);
         if another_follows <= 0.0 || !task.options.parallel_calls {
             break;
         }
@@ -190,6 +191,28 @@ fn choose(
         tracing::debug!("the appraisal of {} is {log_odds:.2}", menu.entries[0].definition.name);
         Ok(Some(log_odds))
     })
+}
+
+/// The winner's call, or the runner-up's if only that has every required value.
+fn decode_choice(
+    session: &mut Session,
+    conversation: &Conversation,
+    choice: Choice,
+) -> Result<Option<(ProposedCall, f32)>, RouteError> {
+    let tools = session.task.catalog().tools();
+    let mut decode = |(tool, confidence)| {
+        let rated = |(call, follows)| (ProposedCall { confidence: Some(confidence), ..call }, follows);
+        decode_call(session, conversation, tool).map(|decoded| decoded.map(rated))
+    };
+    let winner = decode((choice.tool, choice.confidence))?;
+    let is_lacking = winner.as_ref().is_some_and(|(call, _)| lacks_a_value(call, &tools[choice.tool]));
+    let Some(second) = choice.runner_up.filter(|_| is_lacking) else { return Ok(winner) };
+    Ok(decode(second)?.filter(|(call, _)| !lacks_a_value(call, &tools[second.0])).or(winner))
+}
+
+fn lacks_a_value(call: &ProposedCall, tool: &Tool) -> bool {
+    let mut given = call.arguments.as_object().into_iter().flatten();
+    given.any(|(key, value)| value.is_null() && tool.schema["properties"][key].get("default").is_none())
 }
 
 /// The call of `tool`, and the log-odds that another follows it. `None` if it was cut off at the token limit.
