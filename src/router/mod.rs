@@ -32,7 +32,7 @@ mod structured;
 mod task;
 mod toolbox;
 
-pub use self::admit::quantities;
+pub use self::admit::{is_unfounded, quantities};
 pub use self::caller::{Caller, Profile, Proposal, ProposedCall, ValueProbabilities};
 pub use self::cascade::{Cascade, Fallback};
 pub use self::error::RouteError;

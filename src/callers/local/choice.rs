@@ -16,12 +16,12 @@ const LAST_RESORT_GAP: f32 = 0.1;
 const FOUND_LATER: usize = 3;
 /// A tool that wins with less than this is a guess among several, and is not called.
 const MIN_CONFIDENCE: f32 = 0.3;
-/// The same for a later step, which retrieval does not vouch for.
+/// The same for a later step and for a runner-up, which retrieval does not vouch for.
 const MIN_LATER_CONFIDENCE: f32 = 0.5;
 
-/// A tool's logit falls by this if its call lacks a required value. The right tool's seldom does, and that of a
-/// look-alike from elsewhere in a large catalog often.
-const LACKING_A_VALUE: f32 = 3.0;
+/// A tool's logit falls by this if its call lacks a required value or makes one up. The right tool's seldom
+/// does, and that of a look-alike often.
+const UNFOUNDED_PENALTY: f32 = 3.0;
 
 /// Where in the answer to a request the next call would stand.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,7 +77,7 @@ pub struct Choice {
     pub confidence: f32,
     /// The share of "no call" in the same softmax.
     pub no_call_confidence: f32,
-    /// A second sure tool that wins if this one's call lacks a required value, and its confidence then.
+    /// The tool that wins if this one's call lacks a value or makes one up, and its confidence then.
     pub runner_up: Option<(usize, f32)>,
 }
 
@@ -211,13 +211,12 @@ impl Candidates {
         let share = |own: f32, winner: f32| {
             logits.clone().chain([winner]).map(|other| (other - own).exp()).sum::<f32>().recip()
         };
-        let (confidence, lowered) = (share(logit, logit), logit - LACKING_A_VALUE);
+        let (confidence, lowered) = (share(logit, logit), logit - UNFOUNDED_PENALTY);
         let least = if self.step == Step::First { MIN_CONFIDENCE } else { MIN_LATER_CONFIDENCE };
         let runner_up = others
             .max_by(|a, b| a.logit.total_cmp(&b.logit))
-            .filter(|second| second.logit > lowered.max(SURE_LOGIT))
             .map(|second| (second.tool, share(second.logit, lowered)))
-            .filter(|&(_, confidence)| confidence >= least);
+            .filter(|&(_, confidence)| confidence >= MIN_LATER_CONFIDENCE);
         Ok(Some(Choice {
             tool,
             is_called: logit > 0.0 && confidence >= least,
@@ -269,12 +268,12 @@ mod tests {
     }
 
     #[test]
-    fn only_a_rival_that_is_sure_and_close_is_the_runner_up() {
+    fn only_a_rival_that_would_be_called_is_the_runner_up() {
         let runner_up = |first, second| choose(&[(0.8, first), (0.8, second)], 9, &[]).0.runner_up;
         let (tool, confidence) = runner_up(5.0, 4.0).unwrap();
         let share = 4f32.exp() / (1.0 + 2f32.exp() + 4f32.exp());
         assert!(tool == 1 && (confidence - share).abs() < 1e-4, "{confidence}");
-        assert_eq!([runner_up(8.0, 4.0), runner_up(2.0, 0.5)], [None, None]);
+        assert_eq!([runner_up(8.0, 4.0), runner_up(2.0, 0.2)], [None, None]);
     }
 
     proptest! {

@@ -10,11 +10,10 @@ use serde_json::Value;
 use super::choice::{Candidates, Choice, Entrant, Step};
 use super::rewrite;
 use super::session::{MAX_CALLS, Session, recent_words};
-use crate::catalog::Tool;
 use crate::chat::{Call, Conversation, Message, Role};
 use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
 use crate::models::Calibration;
-use crate::router::{Menu, ProposedCall, RouteError, Strategy, ValueProbabilities};
+use crate::router::{Menu, ProposedCall, RouteError, Strategy, ValueProbabilities, is_unfounded};
 
 /// What a block holds besides its tool, at most.
 const BLOCK_FRAME_TOKENS: usize = 16;
@@ -193,7 +192,7 @@ fn choose(
     })
 }
 
-/// The winner's call, or the runner-up's if only that has every required value.
+/// The winner's call, or the runner-up's if only that neither lacks a value nor makes one up.
 fn decode_choice(
     session: &mut Session,
     conversation: &Conversation,
@@ -205,14 +204,11 @@ fn decode_choice(
         decode_call(session, conversation, tool).map(|decoded| decoded.map(rated))
     };
     let winner = decode((choice.tool, choice.confidence))?;
-    let is_lacking = winner.as_ref().is_some_and(|(call, _)| lacks_a_value(call, &tools[choice.tool]));
-    let Some(second) = choice.runner_up.filter(|_| is_lacking) else { return Ok(winner) };
-    Ok(decode(second)?.filter(|(call, _)| !lacks_a_value(call, &tools[second.0])).or(winner))
-}
-
-fn lacks_a_value(call: &ProposedCall, tool: &Tool) -> bool {
-    let mut given = call.arguments.as_object().into_iter().flatten();
-    given.any(|(key, value)| value.is_null() && tool.schema["properties"][key].get("default").is_none())
+    let is_doubtful = |(call, _): &_| is_unfounded(call, &tools[choice.tool], conversation);
+    let Some(second) = choice.runner_up.filter(|_| winner.as_ref().is_some_and(is_doubtful)) else {
+        return Ok(winner);
+    };
+    Ok(decode(second)?.filter(|(call, _)| !is_unfounded(call, &tools[second.0], conversation)).or(winner))
 }
 
 /// The call of `tool`, and the log-odds that another follows it. `None` if it was cut off at the token limit.

@@ -59,6 +59,16 @@ impl<'a> Draft<'a> {
         }
     }
 
+    pub fn has_doubts(&self) -> bool {
+        !self.doubts.is_empty()
+    }
+
+    /// Takes out an optional value that nobody gave.
+    pub fn leave_out(&mut self, slot: &mut Slot) {
+        slot.set(&mut self.arguments, None);
+        self.dropped.push(slot.name.clone());
+    }
+
     /// The odds of the top-level argument that holds `slot`.
     fn odds(&self, slot: &Slot) -> Option<ValueOdds> {
         let key = if slot.is_top_level() { &slot.name } else { slot.pointer.split('/').nth(1)? };

@@ -1,19 +1,30 @@
-//! Finds the required values of a call that the user did not give.
+//! Finds the values of a call that the user did not give.
 
 use serde_json::{Value, json};
 
 use super::draft::Draft;
 use super::said;
 use super::slots::{Slot, slots};
-use crate::catalog;
+use crate::catalog::{self, Tool};
 use crate::chat::{Conversation, Message, Role};
 use crate::retrieval::{is_function_word, words};
+use crate::router::caller::{ProposedCall, ValueProbabilities};
 use crate::router::record::Reason;
 
 /// The probability below which a value that nobody said counts as a guess: for free text, and for a
 /// choice among few.
 const MIN_TEXT_PROBABILITY: f32 = 0.85;
 const MIN_CHOICE_PROBABILITY: f32 = 0.4;
+/// The same for free text that the model need not have written: it is optional, or `null` was allowed.
+const MIN_UNFORCED_PROBABILITY: f32 = 0.4;
+
+/// Whether the call lacks a required value, or holds one that was made up.
+pub fn is_unfounded(call: &ProposedCall, tool: &Tool, conversation: &Conversation) -> bool {
+    let mut draft = Draft::new(tool, call);
+    missing(&mut draft);
+    guessed(&mut draft, conversation);
+    draft.has_doubts() || !draft.dropped.is_empty()
+}
 
 /// Questions each required value that is `null`, or puts its default there. A tuned model writes `null` for
 /// what it was not told.
@@ -31,26 +42,35 @@ pub fn missing(draft: &mut Draft) {
     }
 }
 
-/// Questions the values that a stock model seems to have made up.
+/// Questions the values that a local model seems to have made up, or leaves them out if they are optional.
 ///
 /// Absence from the conversation is not enough: "Apple" rightly gives "AAPL". But the model is sure of
-/// such a value, and less so of a name that it invents. It invents numbers with full conviction, so
-/// those are told by whether any quantity was spoken at all.
+/// such a value, and less so of a name that it invents. A stock model invents numbers with full conviction,
+/// so those are told by whether any quantity was spoken at all.
 pub fn guessed(draft: &mut Draft, conversation: &Conversation) {
-    let is_needed =
-        |slot: &Slot| slot.is_required && slot.is_top_level() && slot.property.get("default").is_none();
-    for slot in slots(draft.tool, &draft.arguments).into_iter().filter(is_needed) {
+    let is_stock = matches!(draft.call.odds, ValueProbabilities::Stock(_));
+    for mut slot in slots(draft.tool, &draft.arguments).into_iter().filter(Slot::is_top_level) {
         let Some(value) = slot.value.as_ref().filter(|_| !draft.is_settled(&slot)) else { continue };
         let below = |least: f32| draft.probability(&slot).is_some_and(|chance| chance < least);
+        let default = slot.property.get("default");
         let is_bound = [&slot.property["minimum"], &slot.property["maximum"]].contains(&value);
         let is_guess = match value {
+            _ if !(is_stock && slot.is_required && default.is_none()) => {
+                let is_free_text = value.is_string() && slot.choices().is_none();
+                is_free_text && default != Some(value) && below(MIN_UNFORCED_PROBABILITY)
+            }
             _ if is_bound || slot.choices().is_some() => below(MIN_CHOICE_PROBABILITY),
             Value::Number(_) => speaks_of_quantity(conversation)
                 .map_or_else(|| below(MIN_CHOICE_PROBABILITY), |spoken| !spoken),
             _ => value == "" || below(MIN_TEXT_PROBABILITY),
         };
-        if is_guess && !was_said(value, conversation) {
+        if !is_guess || was_said(value, conversation) {
+            continue;
+        }
+        if slot.is_required {
             draft.doubt(&slot, Reason::MissingValue);
+        } else {
+            draft.leave_out(&mut slot);
         }
     }
 }

@@ -15,6 +15,7 @@ mod tests;
 mod verbatim;
 
 use self::draft::Draft;
+pub use self::invented::is_unfounded;
 pub use self::said::quantities;
 use super::caller::{Profile, Proposal, ValueProbabilities};
 use super::error::RouteError;
@@ -291,9 +292,7 @@ impl Rules<'_> {
             invented::missing(draft);
             choices::check(draft, self.conversation);
             // The other strategies are baselines, and leave the remaining values to the model.
-            if matches!(draft.call.odds, ValueProbabilities::Stock(_))
-                && self.options.strategy == Strategy::Auto
-            {
+            if self.options.strategy == Strategy::Auto {
                 invented::guessed(draft, self.conversation);
             }
         }

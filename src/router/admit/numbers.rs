@@ -280,10 +280,7 @@ impl<'a> Heard<'a> {
         }
         match slot.is_required || !rivals.is_empty() && value != 1.0 {
             true => draft.doubt(slot, Reason::MissingValue),
-            false => {
-                slot.set(&mut draft.arguments, None);
-                draft.dropped.push(slot.name.clone());
-            }
+            false => draft.leave_out(slot),
         }
     }
 }

@@ -228,3 +228,18 @@ fn a_stock_models_value_is_asked_for_if_it_is_both_absent_and_doubtful() {
         [true, false, false]
     );
 }
+
+#[test]
+fn text_that_a_tuned_model_made_up_is_asked_for_or_left_out() {
+    let mop = |title: &str, request, chosen| {
+        let odds =
+            ValueProbabilities::Tuned(HashMap::from([("room".into(), ValueOdds { chosen, forbidden: 0.0 })]));
+        let properties = json!({"room": {"type": "string", "title": title}});
+        outcome(&properties, &[Message::new(Role::User, request)], &[json!({"room": "Hall"})], &odds)
+    };
+    assert_eq!(mop("required", "mop", 0.1), "What should I use for room?");
+    assert_eq!(mop("optional", "mop", 0.1), json!([{}]));
+    for kept in [mop("optional", "mop the hall", 0.1), mop("required", "soak the corridor", 0.6)] {
+        assert_eq!(kept, json!([{"room": "Hall"}]));
+    }
+}
