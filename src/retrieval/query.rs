@@ -24,8 +24,8 @@ pub(super) struct Query<'a> {
     pub context: String,
     /// The assistant had just asked the user something.
     pub is_reply: bool,
-    /// Tools have run since the request.
-    pub has_results: bool,
+    /// That reply has gone into a call, and the context is only the request that the questions were for.
+    pub is_spent: bool,
     /// The tools called since the request, in order.
     pub called_since: Vec<usize>,
     /// The tools of the last exchange before the request that called any, latest first.
@@ -43,14 +43,14 @@ impl<'a> Query<'a> {
         let mut called_before =
             exchanges.find_map(|turns| Some(called(turns, catalog)).filter(|tools| !tools.is_empty()));
         called_before.iter_mut().for_each(|tools| tools.reverse());
-        let asks =
-            |message: &Message| message.role == Role::Assistant && message.content.contains(['?', '？', '؟']);
+        let has_results = since.iter().any(|message| message.role == Role::Tool);
+        let errand = errand(before).filter(|_| has_results);
         Self {
             words: request.trim(),
             request: without_rejected_alternative(&bounded(request)).to_owned(),
-            context: context(before, since),
-            is_reply: before.iter().rfind(|message| message.role != Role::System).is_some_and(asks),
-            has_results: since.iter().any(|message| message.role == Role::Tool),
+            context: errand.map_or_else(|| context(before, since), |words| head(words, TURN_BYTES).into()),
+            is_reply: ends_in_a_question(before),
+            is_spent: errand.is_some(),
             called_since: called(since, catalog),
             called_before: called_before.unwrap_or_default(),
         }
@@ -77,6 +77,23 @@ fn bounded(text: &str) -> String {
     }
     let tail = &text[text.ceil_char_boundary(text.len() - MAX_REQUEST_BYTES / 2)..];
     format!("{}\n{tail}", head(text, MAX_REQUEST_BYTES / 2))
+}
+
+fn ends_in_a_question(turns: &[Message]) -> bool {
+    let last = turns.iter().rfind(|message| message.role != Role::System);
+    last.is_some_and(|last| last.role == Role::Assistant && last.content.contains(['?', '？', '؟']))
+}
+
+/// The request that the assistant has answered with nothing but questions, up to the end of `turns`.
+fn errand(turns: &[Message]) -> Option<&str> {
+    let mut end = turns.len();
+    let requests = turns.iter().enumerate().rev().filter(|(_, turn)| turn.role == Role::User);
+    let open = requests.take(MAX_TURNS).map_while(|(at, request)| {
+        let answers = &turns[at..std::mem::replace(&mut end, at)];
+        let has_acted = answers.iter().any(|turn| turn.role == Role::Tool || !turn.calls.is_empty());
+        (ends_in_a_question(answers) && !has_acted).then(|| request.content.trim())
+    });
+    open.last()
 }
 
 fn context(before: &[Message], since: &[Message]) -> String {

@@ -19,7 +19,7 @@ const REQUEST_SCORES: (f32, f32) = (0.1, 0.45);
 /// A reply to the assistant's question gives values, and the goal lies in the turns before it.
 const REPLY_WEIGHT: f32 = 0.6;
 /// Once a tool has used those values, the goal is all that remains.
-const SPENT_REPLY_WEIGHT: f32 = 1.5;
+const SPENT_REPLY_WEIGHT: f32 = 4.0;
 /// Tools called lately stay among the candidates, right behind this many.
 const PLACES_BEFORE_CALLED: usize = 3;
 const MAX_CALLED_KEPT: usize = 3;
@@ -157,7 +157,7 @@ impl Ranker<'_> {
         let Some(context) = self.context else { return scores };
         let (_, top) = winner(&own.fused(Fusion::default()));
         let clarity = ((top - REQUEST_SCORES.0) / (REQUEST_SCORES.1 - REQUEST_SCORES.0)).clamp(0.0, 1.0);
-        let least = match (self.query.is_reply, self.query.has_results) {
+        let least = match (self.query.is_reply, self.query.is_spent) {
             (true, true) => SPENT_REPLY_WEIGHT,
             (true, false) => REPLY_WEIGHT,
             (false, _) => 0.0,

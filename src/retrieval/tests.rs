@@ -234,6 +234,19 @@ fn a_reply_takes_its_goal_from_the_question() {
 }
 
 #[test]
+fn once_a_reply_has_gone_into_a_call_the_request_behind_the_questions_comes_first() {
+    let index = index(household());
+    let mut messages = vec![
+        json!({"role": "user", "content": "Put on some music."}),
+        json!({"role": "assistant", "content": "Shall I match it to the weather?"}),
+        json!({"role": "user", "content": "yes"}),
+        json!({"role": "assistant", "content": "The weather forecast of which city?"}),
+    ];
+    messages.extend(exchange("The weather in Rome", "get_weather"));
+    assert_eq!(names(&index, &converse(&index, messages.into()).candidates)[0], "play_music");
+}
+
+#[test]
 fn a_yes_or_no_question_goes_to_the_tool_that_reads() {
     let index = index(json!([
         {"name": "open_valve", "description": "Open a water valve."},
