@@ -19,6 +19,9 @@ use crate::router::{Control, Options, Request, RouteError, Router, Toolbox, Warm
 
 /// Warm-up fills this share of a cache, and leaves the rest to conversations.
 pub(super) const SHARE: f64 = 0.9;
+/// It also leaves room for the opening that all tools share and for the tool that crosses the limit, which
+/// would otherwise push the most used tools out of a small cache.
+const RESERVED_TOKENS: usize = 256;
 /// Few texts have fewer bytes to a token.
 const BYTES_PER_TOKEN: usize = 3;
 const REMEMBERED_SETUPS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -113,8 +116,8 @@ impl Plan {
             max_tokens: 1,
             ..Options::default()
         };
-        let (request, room_tokens) =
-            (Request { conversation: system, options }, (room as f64 * SHARE) as usize);
+        let request = Request { conversation: system, options };
+        let room_tokens = ((room as f64 * SHARE) as usize).saturating_sub(RESERVED_TOKENS);
         Self { toolbox, request, rehearse: false, prefixes: None, room_tokens }
     }
 

@@ -7,6 +7,7 @@
 mod adapter;
 mod architecture;
 mod backend;
+mod compact;
 mod convert;
 mod gguf;
 mod hub;

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::serve_client::{CHAT, Daemon, command, eventually, path, said, with};
-use crate::support::Home;
+use crate::support::{Home, run};
 
 /// Leaves a log in which one request has called the weather and the door.
 fn with_a_past(home: &Home) {
@@ -68,12 +68,42 @@ fn doctor_says_what_a_catalog_takes_and_how_much_of_it_is_kept() {
     assert!(tools == 2000 && (30..60).contains(&(tokens / tools)) && bytes == tokens * 28_672, "{report}");
     assert!((80_000_000..=100_000_000).contains(&(on_disk * bytes / tools)), "{report}");
     assert!(home.run("doctor --tools many.json", "").stdout.contains("the most used are kept"));
+    let [compact] = home.run("doctor --json --tools many.json --compact", "").json(0);
+    assert!(compact["catalog"]["tokens"].as_u64().unwrap() < tokens / 2, "{compact}");
+}
+
+#[test]
+fn with_rewrite_the_model_describes_a_tool_only_when_none_suits() {
+    let home = Home::new();
+    let mut ask = home.command("ask --json --tools tools.json --rewrite --max-tokens 16");
+    let asked = run(
+        ask.env("RUST_LOG", "shortlist=debug"),
+        "Translate good morning into Finnish\nLock the front door.",
+    );
+    let (_, need) = asked.stderr.split_once("the model needs a tool to: ").unwrap();
+    assert!(need.lines().next().unwrap().to_lowercase().contains("translat"), "{need}");
+    let [unserved, served] = asked.json(0);
+    assert!(unserved["record"]["rewritten"] == true && served["record"]["rewritten"].is_null(), "{served}");
 }
 
 #[test]
 fn rewrite_says_when_the_adapter_cannot_describe_a_tool() {
-    let flags = "ask --json --tools tools.json --rewrite --max-tokens 16";
+    let flags = "ask --json --tools tools.json --rewrite --compact=false --max-tokens 16";
     let [declined, called] = Home::new().run(flags, "Good evening!\nLock the front door.").json(0);
-    assert!(declined["record"]["warnings"].to_string().contains("format 2"), "{declined}");
+    assert!(declined["record"]["warnings"].to_string().contains("--compact"), "{declined}");
     assert!(called["record"]["warnings"].is_null(), "{called}");
+}
+
+#[test]
+fn the_compact_adapter_makes_the_same_call_from_fewer_tokens() {
+    let home = Home::new();
+    let [[usual], [compact]] = ["", "--compact"]
+        .map(|flag| home.run(&format!("ask --json --tools tools.json {flag}"), "Weather in Oslo?").json(0));
+    assert_eq!(
+        [&usual["calls"][0]["arguments"], &compact["calls"][0]["arguments"]],
+        [&json!({"city": "Oslo"}); 2]
+    );
+    let tokens = |answer: &Value| answer["record"]["prompt_tokens"].as_u64().unwrap();
+    assert!(tokens(&compact) < tokens(&usual), "{compact}");
+    assert_ne!(usual["record"]["hashes"]["adapter"], compact["record"]["hashes"]["adapter"]);
 }

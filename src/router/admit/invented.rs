@@ -56,7 +56,11 @@ pub fn guessed(draft: &mut Draft, conversation: &Conversation) {
         let is_bound = [&slot.property["minimum"], &slot.property["maximum"]].contains(&value);
         let is_guess = match value {
             _ if !(is_stock && slot.is_required && default.is_none()) => {
-                let is_free_text = value.is_string() && slot.choices().is_none();
+                // Figures, as in a time, may stand for a quantity that was said in words.
+                let is_figures = |text: &str| !text.contains(char::is_alphabetic);
+                let is_spoken = |text| is_figures(text) && speaks_of_quantity(conversation) != Some(false);
+                let is_free_text =
+                    value.as_str().is_some_and(|text| !is_spoken(text)) && slot.choices().is_none();
                 is_free_text && default != Some(value) && below(MIN_UNFORCED_PROBABILITY)
             }
             _ if is_bound || slot.choices().is_some() => below(MIN_CHOICE_PROBABILITY),

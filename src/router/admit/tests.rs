@@ -242,4 +242,8 @@ fn text_that_a_tuned_model_made_up_is_asked_for_or_left_out() {
     for kept in [mop("optional", "mop the hall", 0.1), mop("required", "soak the corridor", 0.6)] {
         assert_eq!(kept, json!([{"room": "Hall"}]));
     }
+    let odds =
+        ValueProbabilities::Tuned(HashMap::from([("at".into(), ValueOdds { chosen: 0.1, forbidden: 0.0 })]));
+    let (turns, call) = ([Message::new(Role::User, "mop at ten to nine")], [json!({"at": "08:50"})]);
+    assert_eq!(outcome(&json!({"at": {"type": "string"}}), &turns, &call, &odds), json!(call));
 }
