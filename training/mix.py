@@ -9,21 +9,23 @@ from .corpus import Catalog
 from .decisions import Decision, decisions
 from .dialogues import Dialogues
 from .disguise import disguised
+from .flags import flagged
 from .ranking import Ranker
 from .variations import Variations, as_sentence, listed_words, unlisted
 
 # Shares of a batch: folders of the corpus, and then what is made from those.
 FOLDERS = {
-    "general": 25,
-    "schemas": 11,
-    "conversations": 12,
-    "caution": 10,
-    "terse": 8,
-    "intents": 7,
-    "directories": 2,
-    "drills": 2,
+    "general": 23,
+    "schemas": 14,
+    "conversations": 11,
+    "caution": 9,
+    "inventories": 7,
+    "terse": 7,
+    "intents": 8,
+    "directories": 1,
+    "drills": 3,
 }
-SHARES = FOLDERS | {"remarks": 3, "variations": 8, "dialogues": 5, "unlisted": 2, "contrasts": 5}
+SHARES = FOLDERS | {"remarks": 3, "variations": 8, "dialogues": 5, "unlisted": 2, "contrasts": 3}
 MADE_FROM = {
     "remarks": ["general", "intents", "terse"],
     "variations": ["general", "general", "caution"],
@@ -37,12 +39,13 @@ CATALOGS_PER_ROUND = {
     "caution": 10,
     "terse": 8,
     "intents": 8,
-    "schemas": 5,
-    "conversations": 5,
+    "schemas": 7,
+    "conversations": 6,
+    "inventories": 4,
 }
 TAG_WEIGHTS = {"several": 1.7, "not-english": 0.8}
 # The share of calls whose tool the model also learns to describe.
-DESCRIBED = 0.2
+DESCRIBED = 0.08
 SYSTEM_PROMPTS = [
     "You are a helpful assistant.",
     "You are a voice assistant. Keep answers short.",
@@ -132,7 +135,10 @@ class Mix:
                 decision, needed=catalog.tools[decision.call.name]["description"].split(". ")[0]
             )
         decision = _roughened(replace(decision, kind=source) if source == "remarks" else decision, rng)
-        return decision.among(rivals, disguise)
+        # A tool keeps its switch for a round, as it does its disguise.
+        name = decision.call.name if decision.call else ""
+        switches = random.Random(f"{self.seed} {self.round} {catalog.name} {name}")
+        return flagged(decision.among(rivals, disguise), switches if self.spares_blocks else rng, rng)
 
     def _many(self, catalog: Catalog, decision: Decision, rng: random.Random) -> list[str]:
         """The suspects, the nearest wrong tool, and one of the next few."""

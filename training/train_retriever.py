@@ -19,7 +19,8 @@ from .embedder import Embedder, passages
 
 # How many of a step's catalogs come from each folder of the corpus, on average.
 GROUP_WEIGHTS = {
-    "general": 0.34,
+    "general": 0.31,
+    "inventories": 0.03,
     "directories": 0.22,
     "terse": 0.13,
     "schemas": 0.11,
