@@ -94,13 +94,7 @@ pub struct Config {
     /// The weight of embeddings against BM25, from 0 to 1
     #[arg(long, global = true, value_name = "WEIGHT", env = "SHORTLIST_DENSE_WEIGHT")]
     pub dense_weight: Option<f32>,
-    /// Route with the compact adapter: quicker, with half the cache, and a little less often right [default: false]
-    #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_COMPACT")]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-    pub compact: Option<bool>,
-    /// If no tool suits, have the model describe the one that it needs, and search for that; implies --compact
-    /// [default: false]
+    /// If no tool suits, have the model describe the one that it needs, and search for that [default: false]
     #[arg(long, global = true, value_name = "BOOL", env = "SHORTLIST_REWRITE")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
@@ -231,7 +225,6 @@ impl Config {
             top_k: list_or(self.top_k, file.top_k),
             min_confidence: [file.min_confidence, self.min_confidence].concat(),
             dense_weight: self.dense_weight.or(file.dense_weight),
-            compact: self.compact.or(file.compact),
             rewrite: self.rewrite.or(file.rewrite),
             sets: self.sets.or(file.sets),
             device: self.device.or(file.device),

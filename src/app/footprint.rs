@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::config::Config;
-use super::warm_up::SHARE;
+use super::warm_up::room_for_tools;
 use crate::llm::Prompter;
 use crate::llm::plan::{Plan, Shape};
 use crate::machine::budget::Megabytes;
@@ -48,8 +48,12 @@ impl Config {
         let (tools, engine) = (catalog.len(), plan.engine_settings());
         let sample = (0..tools).step_by(tools.div_ceil(SAMPLED_TOOLS));
         let tokens = sample.clone().filter_map(tokens_of).sum::<usize>() * tools / sample.len();
-        let bytes = Shape::read(&llm.path)?.kv_bytes(tokens, engine.kv_type);
-        let held = |room: u64| tools.min((room as f64 * SHARE * tools as f64 / bytes.max(1) as f64) as usize);
+        let shape = Shape::read(&llm.path)?;
+        let [bytes, token_bytes] = [tokens, 1].map(|tokens| shape.kv_bytes(tokens, engine.kv_type));
+        let held = |room: u64| {
+            let room_tokens = room_for_tools((room / token_bytes.max(1)) as usize);
+            tools.min(room_tokens.saturating_mul(tools) / tokens.max(1))
+        };
         let (in_memory, on_disk) = (held(engine.prefix_cache_bytes as u64), held(engine.prefix_disk_bytes));
         let seconds = self.prefill_tokens_per_s.map(|rate| tokens as f32 / rate);
         Ok(Some(Footprint { tools, tokens, bytes, in_memory, on_disk, seconds }))

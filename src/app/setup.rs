@@ -136,21 +136,13 @@ impl Config {
         self.named_llm(self.model_name()?, device)
     }
 
-    /// The language model of a name or a file, with the routing adapter that the options choose.
+    /// The language model of a name or a file, with the routing adapter of `--adapter`.
     pub fn named_llm(&self, spec: Option<&str>, device: &Device) -> Result<Llm> {
         let (trained, llm) = (self.trained()?, models::llm(spec, self.is_accelerated(device))?);
         match trained {
-            Some(trained) => self.compacted(trained.on_llm(llm)?),
-            None => self.compacted(llm),
+            Some(trained) => trained.on_llm(llm),
+            None => Ok(llm),
         }
-    }
-
-    /// `--rewrite` takes the compact adapter where there is one, and `--compact` insists on it.
-    pub fn compacted(&self, llm: Llm) -> Result<Llm> {
-        let compact = self.compact.or(self.rewrite).unwrap_or_default().then(|| llm.compact()).flatten();
-        let conflict = "--compact needs the default model, without --adapter";
-        ensure!(compact.is_some() || self.compact != Some(true), Usage(conflict.into()));
-        Ok(compact.unwrap_or(llm))
     }
 
     pub fn trained(&self) -> Result<Option<Trained>> {

@@ -18,7 +18,7 @@ use crate::chat::Conversation;
 use crate::router::{Control, Options, Request, RouteError, Router, Toolbox, Warm};
 
 /// Warm-up fills this share of a cache, and leaves the rest to conversations.
-pub(super) const SHARE: f64 = 0.9;
+const SHARE: f64 = 0.9;
 /// It also leaves room for the opening that all tools share and for the tool that crosses the limit, which
 /// would otherwise push the most used tools out of a small cache.
 const RESERVED_TOKENS: usize = 256;
@@ -34,6 +34,11 @@ const GUESS_EVERY: Duration = Duration::from_secs(3600);
 pub struct Room {
     pub memory_tokens: usize,
     pub disk_tokens: usize,
+}
+
+/// How many of a cache's tokens warm-up gives to tools.
+pub(super) fn room_for_tools(cache_tokens: usize) -> usize {
+    ((cache_tokens as f64 * SHARE) as usize).saturating_sub(RESERVED_TOKENS)
 }
 
 /// The pairs of tools and system prompt that requests have brought.
@@ -117,8 +122,7 @@ impl Plan {
             ..Options::default()
         };
         let request = Request { conversation: system, options };
-        let room_tokens = ((room as f64 * SHARE) as usize).saturating_sub(RESERVED_TOKENS);
-        Self { toolbox, request, rehearse: false, prefixes: None, room_tokens }
+        Self { toolbox, request, rehearse: false, prefixes: None, room_tokens: room_for_tools(room) }
     }
 
     fn schedule(mut self, worker: &Worker<Router>, kind: Chore) {

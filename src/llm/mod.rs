@@ -20,7 +20,7 @@ pub use cache::memory::Prefixes;
 pub use decode::grammar::Callable;
 pub use decode::job::{Appraisal, Calling, Gate, Job, Output};
 pub use decode::sampling::Sampling;
-pub use decode::tuned::{TunedCall, TunedOutput, ValueOdds};
+pub use decode::tuned::{TunedAppraisal, TunedCall, TunedOutput, ValueOdds};
 pub use engine::Engine;
 pub use error::Error;
 pub use lane::Lane;

@@ -7,7 +7,6 @@
 mod adapter;
 mod architecture;
 mod backend;
-mod compact;
 mod convert;
 mod gguf;
 mod hub;

@@ -114,8 +114,8 @@ fn a_result_is_answered_in_text_and_a_bad_line_stops_nothing() {
 
 #[test]
 fn a_cut_off_call_is_a_failure() {
-    let [error] = Home::new().run(&format!("{ASK} --strategy routed --max-tokens 6"), WEATHER).json(1);
-    assert!(error_message(&error).contains("cut off after 6 tokens"), "{error}");
+    let [error] = Home::new().run(&format!("{ASK} --strategy routed --max-tokens 3"), WEATHER).json(1);
+    assert!(error_message(&error).contains("cut off after 3 tokens"), "{error}");
 }
 
 #[test]

@@ -65,11 +65,9 @@ fn doctor_says_what_a_catalog_takes_and_how_much_of_it_is_kept() {
     let [report] = home.run("doctor --json --tools many.json --prefix-disk 100MB", "").json(0);
     let [tools, tokens, bytes, on_disk] =
         ["tools", "tokens", "bytes", "on_disk"].map(|key| report["catalog"][key].as_u64().unwrap());
-    assert!(tools == 2000 && (30..60).contains(&(tokens / tools)) && bytes == tokens * 28_672, "{report}");
+    assert!(tools == 2000 && (8..16).contains(&(tokens / tools)) && bytes == tokens * 28_672, "{report}");
     assert!((80_000_000..=100_000_000).contains(&(on_disk * bytes / tools)), "{report}");
     assert!(home.run("doctor --tools many.json", "").stdout.contains("the most used are kept"));
-    let [compact] = home.run("doctor --json --tools many.json --compact", "").json(0);
-    assert!(compact["catalog"]["tokens"].as_u64().unwrap() < tokens / 2, "{compact}");
 }
 
 #[test]
@@ -88,21 +86,12 @@ fn with_rewrite_the_model_describes_a_tool_only_when_none_suits() {
 }
 
 #[test]
-fn rewrite_says_when_the_adapter_cannot_describe_a_tool() {
-    let flags = "ask --json --tools tools.json --rewrite --compact=false --max-tokens 16";
-    let [declined, called] = Home::new().run(flags, "Good evening!\nLock the front door.").json(0);
-    assert!(declined["record"]["warnings"].to_string().contains("--compact"), "{declined}");
-    assert!(called["record"]["warnings"].is_null(), "{called}");
-}
-
-#[test]
-fn the_compact_adapter_calls_the_same_tool_from_fewer_tokens() {
-    let home = Home::new();
-    let [[usual], [compact]] = ["", "--compact"]
-        .map(|flag| home.run(&format!("ask --json --tools tools.json {flag}"), "Weather in Oslo?").json(0));
-    assert_eq!(usual["calls"][0]["name"], compact["calls"][0]["name"]);
-    assert_eq!(compact["calls"][0]["arguments"], json!({"city": "Oslo"}));
+fn an_adapter_of_format_1_gets_its_longer_prompt_and_cannot_describe_a_tool() {
+    let home = Home::new().with_format_1_adapter();
+    let flags = "ask --json --tools tools.json --strategy auto --rewrite --max-tokens 32";
+    let [usual] = home.run(flags, "Good evening!").json(0);
+    let [old] = home.run(&format!("{flags} --model old.toml"), "Good evening!").json(0);
     let tokens = |answer: &Value| answer["record"]["prompt_tokens"].as_u64().unwrap();
-    assert!(tokens(&compact) < tokens(&usual), "{compact}");
-    assert_ne!(usual["record"]["hashes"]["adapter"], compact["record"]["hashes"]["adapter"]);
+    assert!(tokens(&old) > tokens(&usual) && usual["record"]["warnings"].is_null(), "{usual}");
+    assert!(old["record"]["warnings"].to_string().contains("format 2"), "{old}");
 }

@@ -8,7 +8,6 @@ use std::process::{Command, Output, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 const REVISION: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -57,7 +56,7 @@ impl Scene {
     }
 
     fn write_manifest(&self, size: u64) {
-        let sha256: String = Sha256::digest(WEIGHTS).iter().map(|byte| format!("{byte:02x}")).collect();
+        let sha256 = crate::support::sha256(WEIGHTS);
         let manifest = format!(
             "version = 1\nname = 'tiny'\ndescription = ''\nlicense = 'MIT'\nrepository = 'acme/tiny'\n\
              revision = '{REVISION}'\nmemory_mb = 1\nllm.budget = 100\n\

@@ -5,6 +5,7 @@ use std::io::{Seek, Write};
 use std::process::Command;
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 pub const ROBOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/robot/tools.json");
@@ -54,6 +55,19 @@ impl Home {
             include_bytes!("../../models/granite-4.0-350m.imatrix.gguf"),
         );
         self
+    }
+
+    /// Writes `old.toml`, a manifest of the default model whose adapter names no format, as those of format 1 do.
+    pub fn with_format_1_adapter(self) -> Self {
+        let mut weights = include_bytes!("../../models/granite-4.0-350m.router.gguf").to_vec();
+        let key = b"shortlist.dialect";
+        let at = weights.windows(key.len()).position(|bytes| bytes == key).unwrap();
+        weights[at] = b'_';
+        let mut manifest: toml::Table = include_str!("../../models/granite-4.0-350m.toml").parse().unwrap();
+        manifest["llm"]["adapter"]["sha256"] = sha256(&weights).into();
+        self.write("old.toml", manifest.to_string());
+        self.write("granite-4.0-350m.router.gguf", weights);
+        self.with_judged_model()
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -115,4 +129,8 @@ impl Ran {
 #[track_caller]
 pub fn error_message(result: &Value) -> &str {
     result["error"]["message"].as_str().unwrap_or_else(|| panic!("not an error: {result}"))
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }

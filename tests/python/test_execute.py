@@ -61,7 +61,7 @@ def test_recovery_guesses_only_allowed_tools_that_are_marked_read_only(tmp_path,
     [answer] = ask(*flags, requests=["Get the current weather in Oslo"])
     assert servers.calls("one") == ["get_weather", *guessed]
     assert sum("guess" in step and bool(step["calls"]) for step in answer["record"]["steps"]) == len(guessed)
-    assert all("Oslo" in call["arguments"]["city"] for call in answer["executed"]) and answer["text"]
+    assert all(call["arguments"] == {"city": "Oslo"} for call in answer["executed"]) and answer["text"]
 
 
 def test_nothing_runs_without_the_flag(model, servers):

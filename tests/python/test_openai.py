@@ -181,7 +181,7 @@ def test_unspaced_text_finds_its_tool(chat):
 
 
 def test_half_a_call_is_never_sent_and_is_harmless_in_history(chat):
-    cut = chat(PARIS, tools=TOOLS, max_tokens=6)
+    cut = chat(PARIS, tools=TOOLS, max_tokens=3)
     assert (calls(cut), cut.choices[0].finish_reason) == ([], "length")
     history = [
         *PARIS,

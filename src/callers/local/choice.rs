@@ -3,6 +3,7 @@
 //! Each appraised tool gets a logit, and "no call" has the logit 0. The highest wins, and its share of the
 //! softmax is the confidence. `training/calibrate.py` fits the logit's weights on held-out catalogs.
 
+use crate::llm::TunedAppraisal;
 use crate::models::Calibration;
 use crate::retrieval::Candidate;
 use crate::router::{Ranking, RouteError};
@@ -10,6 +11,10 @@ use crate::router::{Ranking, RouteError};
 /// The search ends at a tool with this logit, unless the next one is within [`CLOSE_GAP`] in retrieval.
 const SURE_LOGIT: f32 = 1.0;
 const CLOSE_GAP: f32 = 0.07;
+/// It also ends once the log-odds of a tool, and those that another is needed, are both under this.
+const HOPELESS_LOG_ODDS: f32 = -2.5;
+/// A pass costs about as much as this many tokens.
+const PASS_TOKENS: usize = 6;
 /// Beyond [`CLOSE_GAP`], so that a sure tool spares its appraisal.
 const LAST_RESORT_GAP: f32 = 0.1;
 /// How far down a second search tools are tried.
@@ -59,6 +64,8 @@ pub struct Candidates {
     pub entrants: Vec<Entrant>,
     best_score: f32,
     step: Step,
+    /// It is tried even if no tool seems to be needed.
+    last_resort: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -132,12 +139,13 @@ impl Candidates {
             };
             entrants.splice(at..at, due);
         }
-        Self { entrants, best_score, step }
+        Self { entrants, best_score, step, last_resort: None }
     }
 
     /// Tries `tool` last, if no other is sure, however badly it ranks. Retrieval knows fewer languages than the
     /// model does, and an emergency stop must not be missed for that.
     pub fn add_last_resort(&mut self, tool: usize) {
+        self.last_resort = Some(tool);
         if self.entrants.iter().all(|entrant| entrant.tool != Some(tool)) {
             self.entrants.push(Entrant { tool: Some(tool), gap: LAST_RESORT_GAP, is_always_tried: false });
         }
@@ -155,11 +163,13 @@ impl Candidates {
         Self { entrants: found.iter().take(FOUND_LATER).filter(is_new).map(entrant).collect(), ..*self }
     }
 
-    /// Whether retrieval alone makes it likely that the first tool wins.
-    pub fn has_clear_leader(&self, calibration: &Calibration) -> bool {
-        self.step == Step::First
+    /// How many tokens of the first tool's call are worth evaluating before it is known to win. After results,
+    /// there is usually no call.
+    pub fn worth_riding(&self, calibration: &Calibration) -> Option<usize> {
+        let leads_clearly = self.step == Step::First
             && self.logit(calibration, 0.0, 0.0) > 0.0
-            && self.entrants.get(1).is_none_or(|next| next.gap > CLOSE_GAP)
+            && self.entrants.get(1).is_none_or(|next| next.gap > CLOSE_GAP);
+        (self.step != Step::AfterResults).then_some(if leads_clearly { usize::MAX } else { PASS_TOKENS })
     }
 
     /// Retrieval ranks tools for the whole request. That says little about a further step of it, and a good match
@@ -173,26 +183,30 @@ impl Candidates {
         weights.odds * log_odds + retrieval
     }
 
-    /// Appraises tools in turn until one is sure. `appraise` gives a tool's log-odds, or `None` to pass it over.
+    /// Appraises tools in turn until one is sure, or none is needed. `appraise` gives `None` to pass a tool over.
     ///
     /// The result is for the best tool, or for `picked` if that is given.
     pub fn choose(
         &self,
         weights: &Calibration,
         picked: Option<usize>,
-        mut appraise: impl FnMut(usize) -> Result<Option<f32>, RouteError>,
+        mut appraise: impl FnMut(usize) -> Result<Option<TunedAppraisal>, RouteError>,
     ) -> Result<Option<Choice>, RouteError> {
         let (mut appraised, mut unappraised_gaps) = (Vec::<Appraised>::new(), Vec::new());
+        let mut is_hopeless = false;
         for &Entrant { tool, gap, is_always_tried } in &self.entrants {
             let is_settled = appraised.iter().any(|one| one.logit > SURE_LOGIT)
                 && (gap > CLOSE_GAP || self.step != Step::First);
-            if is_settled && !is_always_tried {
+            if (is_settled || is_hopeless && tool != self.last_resort) && !is_always_tried {
                 continue;
             }
             if let Some(tool) = tool
-                && let Some(log_odds) = appraise(tool)?
+                && let Some(TunedAppraisal { call: log_odds, need }) = appraise(tool)?
             {
                 appraised.push(Appraised { tool, log_odds, logit: self.logit(weights, log_odds, gap) });
+                is_hopeless |= self.step == Step::First
+                    && need.is_some_and(|need| need < HOPELESS_LOG_ODDS)
+                    && appraised.iter().all(|one| one.log_odds < HOPELESS_LOG_ODDS);
             } else {
                 unappraised_gaps.push(gap);
             }
@@ -246,7 +260,7 @@ mod tests {
         let choice =
             Candidates::new(&ranking, Step::First, limit, always, &[]).choose(&WEIGHTS, None, |tool| {
                 tried.push(tool);
-                Ok(Some(tools[tool].1))
+                Ok(Some(TunedAppraisal { call: tools[tool].1, need: None }))
             });
         (choice.unwrap().unwrap(), tried)
     }
@@ -265,6 +279,26 @@ mod tests {
     fn without_a_tool_that_suits_all_in_reach_are_tried() {
         let (choice, tried) = choose(&[(0.5, -3.0), (0.4, 0.5), (0.3, -1.0), (0.2, 9.0)], 9, &[]);
         assert_eq!((choice.tool, choice.is_called, tried), (1, false, vec![0, 1, 2]));
+    }
+
+    #[test]
+    fn once_no_tool_is_needed_only_the_last_resort_is_tried() {
+        let candidate = |tool| Candidate { tool, score: 0.5, dense: 0.0, lexical: 0.0 };
+        let whole = Ranked { candidates: (0..3).map(candidate).collect(), best_denied: None };
+        let mut candidates =
+            Candidates::new(&Ranking { whole, ..Ranking::default() }, Step::First, 9, &[], &[]);
+        candidates.add_last_resort(7);
+        for (call, need, expected) in
+            [(-6.0, -6.0, &[0, 7][..]), (-6.0, 0.0, &[0, 1, 2, 7]), (0.0, -6.0, &[0, 1, 2, 7])]
+        {
+            let mut tried = Vec::new();
+            let appraise = |tool| {
+                tried.push(tool);
+                Ok(Some(TunedAppraisal { call, need: Some(need) }))
+            };
+            candidates.choose(&WEIGHTS, None, appraise).unwrap();
+            assert_eq!(tried, expected);
+        }
     }
 
     #[test]

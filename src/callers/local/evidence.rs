@@ -14,7 +14,7 @@ use super::{Local, tuned};
 use crate::base::cancel::Cancel;
 use crate::catalog::Catalog;
 use crate::chat::{Conversation, parse_messages};
-use crate::llm::{Device, DeviceChoice, EngineSettings, KvType};
+use crate::llm::{Device, DeviceChoice, EngineSettings, KvType, TunedAppraisal};
 use crate::models;
 use crate::policy::Policy;
 use crate::retrieval::{Embedder, Fusion, Persist, RankOptions};
@@ -64,9 +64,11 @@ fn write_evidence() -> anyhow::Result<()> {
             if is_for_adapter {
                 if rank < CANDIDATES {
                     let (_, prompt) = tuned::prompt(&session, conversation, candidate.tool)?;
-                    let odds = session.engine.appraise_tuned(&prompt, None, &mut session.run)?;
+                    let TunedAppraisal { call, need } =
+                        session.engine.appraise_tuned(&prompt, None, &mut session.run)?;
                     let name = catalog.label(candidate.tool);
-                    candidates.push(json!({"name": name, "score": candidate.score, "odds": odds}));
+                    candidates
+                        .push(json!({"name": name, "score": candidate.score, "odds": call, "need": need}));
                 }
             } else if rank < CANDIDATES || is_right(candidate.tool) {
                 let (appraisal, likelihood) = session.appraise(conversation, candidate.tool, opens)?;

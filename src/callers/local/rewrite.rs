@@ -19,7 +19,7 @@ const TOOLS_PER_SERVER: usize = 2;
 /// The best tools for what the model says it needs, having declined the tool of `prompt`.
 pub fn search(session: &mut Session, prompt: &TunedPrompt) -> Result<Vec<Candidate>, RouteError> {
     if !session.engine.describes_needs() {
-        session.warn("--rewrite did nothing: it needs --compact, or another adapter of format 2".into());
+        session.warn("--rewrite did nothing: it needs an adapter of format 2; train yours again".into());
         return Ok(Vec::new());
     }
     let task = session.task;

@@ -11,7 +11,7 @@ use super::choice::{Candidates, Choice, Entrant, Step};
 use super::rewrite;
 use super::session::{MAX_CALLS, Session, recent_words};
 use crate::chat::{Call, Conversation, Message, Role};
-use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedCall, TunedOutput, TunedPrompt};
+use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedAppraisal, TunedCall, TunedOutput, TunedPrompt};
 use crate::models::Calibration;
 use crate::router::{Menu, ProposedCall, RouteError, Strategy, ValueProbabilities, is_unfounded};
 
@@ -181,14 +181,20 @@ fn choose(
             other => other?,
         };
         session.note_considered(&menu);
-        // The likely winner's call rides along in its appraisal, which saves a pass.
-        let is_likely = appraised == 0 && picked.is_none() && candidates.has_clear_leader(weights);
-        let form = is_likely.then(|| CallForm::new(session, conversation, tool));
+        // A call that rides along in its appraisal saves a pass if it wins, and wastes its tokens if not.
+        let most_ahead = match appraised {
+            _ if picked.is_some() => None,
+            0 => candidates.worth_riding(weights),
+            _ => Some(1),
+        };
+        let form = most_ahead.map(|_| CallForm::new(session, conversation, tool));
         let ahead = form.as_ref().map(CallForm::call);
         (appraised, tokens_read) = (appraised + 1, tokens_read + prompt.live_tokens());
-        let log_odds = session.engine.appraise_tuned(&prompt, ahead.as_ref(), &mut session.run)?;
-        tracing::debug!("the appraisal of {} is {log_odds:.2}", menu.entries[0].definition.name);
-        Ok(Some(log_odds))
+        let appraisal =
+            session.engine.appraise_tuned(&prompt, ahead.as_ref().zip(most_ahead), &mut session.run)?;
+        let (name, TunedAppraisal { call, need }) = (&menu.entries[0].definition.name, appraisal);
+        tracing::debug!("the appraisal of {name} is {call:.2} and that of any other {need:.2?}");
+        Ok(Some(appraisal))
     })
 }
 

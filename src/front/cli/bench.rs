@@ -245,7 +245,6 @@ fn rig(config: &Config, options: Options, needs_models: bool) -> Result<Rig> {
     let mut fallbacks = BTreeMap::new();
     let adapter = config.trained()?.map(|trained| ("adapter".into(), serde_json::json!(trained.checksums())));
     let methods = [
-        ("compact", config.compact == Some(true)),
         ("rewrite", options.rewrites),
         ("sets", config.sets == Some(true)),
         ("recover", config.mcp.recovers()),

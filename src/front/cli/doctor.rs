@@ -237,7 +237,6 @@ fn find_models(
     if let Err(error) = check_adapter(config, llm.clone(), files.clone()) {
         problems.push(Problem::new(format!("{error:#}"), "see docs/training.md"));
     }
-    let llm = llm.map(|llm| config.compacted(llm)).transpose()?;
     let found = [
         Model { role: "llm", name: name.into(), path: llm.as_ref().map(|llm| llm.path.clone()) },
         Model { role: "embedder", name: embedder.into(), path: files.map(|files| files.weights) },

@@ -23,7 +23,6 @@ const AFFECTED: &[(&str, &[&str])] = &[
     ("top-k dense-weight", &["ask, serve, bench, examples export, search, mcp"]),
     ("sets", &["ask, serve, bench, search, mcp"]),
     ("rewrite recover", &["ask, serve, bench"]),
-    ("compact", &["ask, serve, bench, doctor"]),
     ("strategy", &["ask, serve, bench, doctor"]),
     ("model device", &[RUN_THE_MODEL, SIZE_THE_MODEL, ONLY_RANK, MODELS]),
     ("fallback", &[RUN_THE_MODEL, "doctor, models pull, models list"]),

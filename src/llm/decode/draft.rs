@@ -4,9 +4,9 @@
 //! wrong one costs time and nothing else.
 
 use serde_json::Value;
-use text2num::{Language, replace_numbers_in_text};
 
 use super::grammar::Callable;
+use super::mentions;
 use crate::llm::prompt::syntax::{Arguments, Syntax, read_json};
 
 /// Words guessed at once inside a free string. Each wrong one is evaluated for nothing.
@@ -43,17 +43,13 @@ pub fn draft(syntax: &Syntax, tools: &[Callable], request: &str, reply: &str) ->
     }
     let mut guesser = Guesser {
         separators: syntax.separators(),
-        schema: tools[tool].schema,
         request,
         written,
         text: String::new(),
         values: Vec::new(),
     };
-    finished
-        .iter()
-        .filter_map(|(_, arguments)| arguments.as_object())
-        .for_each(|map| guesser.values.extend(map.values().cloned()));
-    let complete = guesser.object().is_some();
+    finished.iter().for_each(|(_, arguments)| guesser.use_up(arguments));
+    let complete = guesser.object(tools[tool].schema).is_some();
     if complete {
         guesser.text.extend([syntax.after_arguments, syntax.close]);
     }
@@ -67,7 +63,6 @@ pub fn draft(syntax: &Syntax, tools: &[Callable], request: &str, reply: &str) ->
 /// Writes the whole arguments object again: what the model has written so far, then guesses.
 struct Guesser<'a> {
     separators: [&'static str; 2],
-    schema: &'a Value,
     request: &'a str,
     written: &'a str,
     text: String,
@@ -77,17 +72,17 @@ struct Guesser<'a> {
 
 impl<'a> Guesser<'a> {
     /// Returns `None` where it runs out of guesses.
-    fn object(&mut self) -> Option<()> {
+    fn object(&mut self, schema: &Value) -> Option<()> {
         self.text.push('{');
-        for (key, property) in self.schema["properties"].as_object().into_iter().flatten() {
+        for (key, property) in schema["properties"].as_object().into_iter().flatten() {
             let [comma, colon] = self.separators;
-            let comma = if self.text.len() > 1 { comma } else { "" };
+            let comma = if self.text.ends_with('{') { "" } else { comma };
             let member = format!("{comma}{}{colon}", Value::from(key.as_str()));
             let ahead = self.ahead();
             let started = !ahead.is_empty() && (ahead.starts_with(&member) || member.starts_with(ahead));
             let required =
-                self.schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
-            let likely = ahead.is_empty() && self.guess(property, "").is_some();
+                schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
+            let likely = ahead.is_empty() && self.guess(property, "", false).is_some();
             if started || required || likely {
                 self.text.push_str(&member);
                 self.value(property)?;
@@ -97,6 +92,19 @@ impl<'a> Guesser<'a> {
         Some(())
     }
 
+    /// Takes as many items as the request has values for.
+    fn array(&mut self, items: &Value) -> Option<()> {
+        self.text.push('[');
+        loop {
+            self.value(items)?;
+            if self.ahead().is_empty() && self.guess(items, "", false).is_none() {
+                self.text.push(']');
+                return Some(());
+            }
+            self.text.push_str(self.separators[0]);
+        }
+    }
+
     fn value(&mut self, property: &Value) -> Option<()> {
         let ahead = self.ahead();
         let (value, text) = match read_json(ahead) {
@@ -104,7 +112,9 @@ impl<'a> Guesser<'a> {
             Ok((value, rest)) if !(rest.is_empty() && value.is_number()) => {
                 (value, ahead[..ahead.len() - rest.len()].to_owned())
             }
-            read => match (self.guess(property, ahead), read) {
+            _ if property["properties"].is_object() => return self.object(property),
+            _ if property["items"].is_object() => return self.array(&property["items"]),
+            read => match (self.guess(property, ahead, true), read) {
                 (Some(value), _) => (value.clone(), value.to_string()),
                 (None, Ok((number, _))) => (number, ahead.to_owned()),
                 (None, Err(_)) if ahead.is_empty() && property["type"] == "string" => {
@@ -114,8 +124,16 @@ impl<'a> Guesser<'a> {
             },
         };
         self.text.push_str(&text);
-        self.values.push(value);
+        self.use_up(&value);
         Some(())
+    }
+
+    fn use_up(&mut self, value: &Value) {
+        match value {
+            Value::Array(items) => items.iter().for_each(|item| self.use_up(item)),
+            Value::Object(members) => members.values().for_each(|member| self.use_up(member)),
+            _ => self.values.push(value.clone()),
+        }
     }
 
     /// What the model has written beyond this point.
@@ -123,39 +141,23 @@ impl<'a> Guesser<'a> {
         self.written.get(self.text.len()..).unwrap_or_default()
     }
 
-    /// An unused value from the request that suits `property` and is written starting with `start`.
-    fn guess(&self, property: &Value, start: &str) -> Option<Value> {
-        let mut candidates: Vec<Value> = match (&property["enum"], property["type"].as_str()) {
+    /// An unused value from the request that suits `property` and is written starting with `start`. Weaker signs
+    /// count if the value `is_due` in any case.
+    fn guess(&self, property: &Value, start: &str, is_due: bool) -> Option<Value> {
+        let candidates = match (&property["enum"], property["type"].as_str()) {
             (Value::Array(options), _) => {
                 let (mut said, others): (Vec<_>, Vec<_>) =
-                    options.iter().cloned().partition(|o| self.mentions(o));
+                    options.iter().cloned().partition(|option| mentions::names(self.request, option));
                 said.extend(others.into_iter().filter(|_| start.len() > 1));
                 said
             }
-            (_, Some("integer" | "number")) => {
-                replace_numbers_in_text(self.request, &Language::english(), 0.0)
-                    .split(|c: char| !(c.is_ascii_digit() || c == '.' || c == '-'))
-                    .filter_map(|word| word.trim_end_matches(['.', '-']).parse().ok().map(Value::Number))
-                    .collect()
-            }
-            (_, Some("string")) => {
-                self.request.split(['"', '“', '”']).skip(1).step_by(2).map(Value::from).collect()
-            }
+            (_, Some("integer" | "number")) => mentions::numbers(self.request),
+            (_, Some("string")) => mentions::texts(self.request, is_due),
             _ => Vec::new(),
         };
-        candidates.retain(|value| !self.values.contains(value) && value.to_string().starts_with(start));
-        candidates.into_iter().next()
-    }
-
-    fn mentions(&self, option: &Value) -> bool {
-        let words = |text: &str| -> Vec<String> {
-            text.split(|c: char| !c.is_alphanumeric())
-                .filter(|w| !w.is_empty())
-                .map(str::to_lowercase)
-                .collect()
-        };
-        let option = words(&option.as_str().map_or_else(|| option.to_string(), str::to_owned));
-        !option.is_empty() && words(self.request).windows(option.len()).any(|window| window == option)
+        candidates
+            .into_iter()
+            .find(|value| !self.values.contains(value) && value.to_string().starts_with(start))
     }
 
     /// Continues a string that is being copied from the request, up to the next punctuation.
@@ -201,6 +203,23 @@ mod tests {
         for cut in 0..whole.len() {
             let draft = continues(r#"12 extra large, with the note "no ice"."#, &whole[..cut]);
             assert_eq!(draft, (whole[cut..].to_owned(), true));
+        }
+    }
+
+    #[test]
+    fn arrays_and_nested_objects_are_guessed_too() {
+        let schema = json!({"required": ["to", "at"], "properties": {
+            "to": {"items": {"type": "string"}},
+            "at": {"required": ["x"], "properties": {"x": {"type": "number"}, "y": {"type": "number"}}},
+        }});
+        let whole = r#"{"to": ["a@b.org", "c@d.org"], "at": {"x": 1.5, "y": 20}}}"#;
+        for cut in 0..whole.len() {
+            let reply = format!("{}{}", GENERIC.head(true, "meet"), &whole[..cut]);
+            let tools = [Callable { name: "meet", schema: &schema }];
+            assert_eq!(
+                draft(&GENERIC, &tools, "Meet a@b.org and c@d.org at 1.5, 20", &reply).text,
+                whole[cut..]
+            );
         }
     }
 

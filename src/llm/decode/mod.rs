@@ -6,6 +6,7 @@ pub mod grammar;
 pub mod job;
 #[cfg(test)]
 mod measurements;
+mod mentions;
 pub mod sampling;
 mod text_stream;
 pub mod tuned;

@@ -1,4 +1,4 @@
-//! What a tuned model's call is asked to be, and what it came to.
+//! What a tuned model's call is asked to be, and what it and an appraisal came to.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -28,6 +28,15 @@ impl<'a> TunedCall<'a> {
         let tools = vec![Callable { name: self.name, schema: self.schema }];
         Calling { tools, max_calls: 1, gate: Gate::Open, request: self.request, weighs_text: false }
     }
+}
+
+/// What a tuned model makes of one tool, as log-odds.
+#[derive(Clone, Copy, Debug)]
+pub struct TunedAppraisal {
+    /// That the tool is called next.
+    pub call: f32,
+    /// That some other tool is, if this one is not. An adapter of format 1 cannot tell.
+    pub need: Option<f32>,
 }
 
 #[derive(Clone, Debug)]

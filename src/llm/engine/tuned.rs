@@ -10,7 +10,7 @@ use crate::llm::cache::parts::Joiner;
 use crate::llm::decode::decoder::{Decoder, Form};
 use crate::llm::decode::job::Job;
 use crate::llm::decode::sampling::Sampling;
-use crate::llm::decode::tuned::{TunedCall, TunedOutput};
+use crate::llm::decode::tuned::{TunedAppraisal, TunedCall, TunedOutput};
 use crate::llm::error::Error;
 use crate::llm::lane::Lane;
 use crate::llm::llama::context::{BATCH_TOKENS, Guess};
@@ -41,27 +41,33 @@ impl Engine {
         Ok(prompt.block_tokens())
     }
 
-    /// The log-odds that the prompt's tool is called next.
+    /// Whether the prompt's tool is called next.
     ///
-    /// With `ahead`, that call's forced and guessed tokens ride along in the same pass. If they prove
-    /// right, [`Self::call_tuned`] then needs no pass, on a CPU even after other tools were appraised.
+    /// With `ahead`, that call's forced and guessed tokens ride along in the same pass, unless they are more than
+    /// the number beside it. If they prove right, [`Self::call_tuned`] then needs no pass, on a CPU even after
+    /// other tools were appraised.
     pub fn appraise_tuned(
         &mut self,
         prompt: &TunedPrompt,
-        ahead: Option<&TunedCall>,
+        ahead: Option<(&TunedCall, usize)>,
         run: &mut Run,
-    ) -> Result<f32, Error> {
-        let started = Instant::now();
-        let guesses = ahead.map(|call| self.tokens_ahead(prompt, call)).transpose()?.unwrap_or_default();
+    ) -> Result<TunedAppraisal, Error> {
+        let (started, describes_needs) = (Instant::now(), self.describes_needs());
+        let guesses = match ahead {
+            Some((call, most)) => Some(self.tokens_ahead(prompt, call)?).filter(|all| all.len() <= most),
+            None => None,
+        }
+        .unwrap_or_default();
         let context = self.lanes[SHORT].join(&mut self.joiner, prompt, guesses.len(), run)?;
         if context.logits_after(&prompt.live).is_none() {
             context.evaluate(&prompt.live, &guesses, run)?;
         }
         let dialect = self.prompter.dialect()?;
         let logits = context.logits_after(&prompt.live).context("the model gave no logits")?;
-        let log_odds = logits.log_odds(dialect.call, dialect.end);
+        let need = describes_needs.then(|| logits.log_odds(dialect.need, dialect.end));
+        let appraisal = TunedAppraisal { call: logits.log_odds(dialect.call, dialect.end), need };
         run.usage.prefill += started.elapsed();
-        Ok(log_odds)
+        Ok(appraisal)
     }
 
     /// Writes the call of the prompt's tool, going on from its appraisal in this request if there was one.

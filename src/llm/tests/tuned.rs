@@ -41,7 +41,7 @@ impl Rig {
     /// A request of one appraisal.
     fn appraise(&mut self, messages: &[Message], tool: &ToolDefinition) -> (f32, Usage) {
         let mut run = Run { fresh: true, ..Run::default() };
-        let log_odds = self.engine.appraise_tuned(&self.tuned(messages, tool), None, &mut run).unwrap();
+        let log_odds = self.engine.appraise_tuned(&self.tuned(messages, tool), None, &mut run).unwrap().call;
         self.engine.end_request();
         (log_odds, run.usage)
     }
@@ -122,7 +122,7 @@ fn only_what_changed_is_evaluated_again() {
 }
 
 #[test]
-fn a_plain_request_takes_one_pass_and_a_second_round_one_token() {
+fn a_plain_request_takes_one_pass_and_a_second_round_keeps_the_request() {
     let (mut rig, light, weather) = (rig(), light(), weather());
     let request = "Set the kitchen light to 40, then tell me the weather in Oslo";
     let mut messages = vec![user(request)];
@@ -131,8 +131,8 @@ fn a_plain_request_takes_one_pass_and_a_second_round_one_token() {
     }
     let (mut run, call) = (Run::default(), call(&light, Some(request)));
     let prompt = rig.tuned(&messages, &light);
-    let first = rig.engine.appraise_tuned(&prompt, Some(&call), &mut run).unwrap();
-    let other = rig.engine.appraise_tuned(&rig.tuned(&messages, &weather), None, &mut run).unwrap();
+    let first = rig.engine.appraise_tuned(&prompt, Some((&call, usize::MAX)), &mut run).unwrap().call;
+    let other = rig.engine.appraise_tuned(&rig.tuned(&messages, &weather), None, &mut run).unwrap().call;
     assert!(first > other.max(0.0), "{first} and {other}");
     let output = rig.engine.call_tuned(&prompt, &call, &mut run).unwrap();
     assert_eq!(output.arguments, Some(json!({"room": "kitchen", "level": 40})));
@@ -141,9 +141,12 @@ fn a_plain_request_takes_one_pass_and_a_second_round_one_token() {
 
     messages.push(called(&[(&light.name, output.arguments.unwrap())]));
     let evaluated = run.usage.evaluated_tokens;
-    let again = rig.engine.appraise_tuned(&rig.tuned(&messages, &light), None, &mut run).unwrap();
-    assert_eq!(run.usage.evaluated_tokens, evaluated + 1);
-    let next = rig.engine.appraise_tuned(&rig.tuned(&messages, &weather), None, &mut run).unwrap();
+    let again = rig.engine.appraise_tuned(&rig.tuned(&messages, &light), None, &mut run).unwrap().call;
+    assert_eq!(
+        run.usage.evaluated_tokens - evaluated,
+        rig.tuned(&messages, &light).live.len() - prompt.live.len()
+    );
+    let next = rig.engine.appraise_tuned(&rig.tuned(&messages, &weather), None, &mut run).unwrap().call;
     assert!(next > again.max(0.0), "{next} and {again}");
     rig.engine.end_request();
     assert!((rig.appraise(&messages, &weather).0 - next).abs() < NOISE);
@@ -178,8 +181,8 @@ fn a_value_may_be_missing_bent_or_cut_off() {
     let (output, _) = rig.call("What's the weather?", &weather, TunedCall { nullable: &[], ..open });
     assert!(output.arguments.is_some_and(|arguments| arguments["city"].is_string()));
 
-    let (output, usage) = rig.call("Weather in Oslo?", &weather, TunedCall { max_tokens: 6, ..open });
-    assert_eq!((output.arguments, usage.completion_tokens), (None, 6));
+    let (output, usage) = rig.call("Weather in Oslo?", &weather, TunedCall { max_tokens: 3, ..open });
+    assert_eq!((output.arguments, usage.completion_tokens), (None, 3));
 
     let (output, _) =
         rig.call("Set the hall light to 150", &light, TunedCall { nullable: &[], ..call(&light, None) });
