@@ -9,7 +9,7 @@ from .corpus import Catalog
 from .decisions import Decision, decisions
 from .dialogues import Dialogues
 from .disguise import disguised
-from .flags import flagged
+from .extras import Extras
 from .ranking import Ranker
 from .variations import Variations, as_sentence, listed_words, unlisted
 
@@ -74,6 +74,7 @@ class Mix:
         self.variations = {c: Variations(c) for c in catalogs if c.group in MADE_FROM["variations"]}
         self.dialogues = {c: Dialogues(c) for c in catalogs if c.group in MADE_FROM["dialogues"]}
         self.contrasts = Contrasts(catalogs)
+        self.extras = Extras(catalogs)
         self.listed_words = listed_words(catalogs)
         self.round = -1
         self.drawn_from: dict[str, list[Catalog]] = {}
@@ -135,10 +136,12 @@ class Mix:
                 decision, needed=catalog.tools[decision.call.name]["description"].split(". ")[0]
             )
         decision = _roughened(replace(decision, kind=source) if source == "remarks" else decision, rng)
-        # A tool keeps its switch for a round, as it does its disguise.
+        # A tool keeps its extra parameter for a round, as it does its disguise.
         name = decision.call.name if decision.call else ""
-        switches = random.Random(f"{self.seed} {self.round} {catalog.name} {name}")
-        return flagged(decision.among(rivals, disguise), switches if self.spares_blocks else rng, rng)
+        tools_rng = random.Random(f"{self.seed} {self.round} {catalog.name} {name}")
+        return self.extras.added(
+            decision.among(rivals, disguise), tools_rng if self.spares_blocks else rng, rng
+        )
 
     def _many(self, catalog: Catalog, decision: Decision, rng: random.Random) -> list[str]:
         """The suspects, the nearest wrong tool, and one of the next few."""

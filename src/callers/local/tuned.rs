@@ -228,11 +228,14 @@ fn decode_call(
     let TunedOutput { arguments, another_follows, mut odds } =
         session.engine.call_tuned(&prompt, &form.call(), &mut session.run)?;
     session.note_menu(&menu)?;
-    let Some(arguments) = arguments else {
+    let Some(mut arguments) = arguments else {
         session.proposal.note_cut_off(true);
         return Ok(None);
     };
     session.note_loosened(tool);
+    if let Some(members) = arguments.as_object_mut() {
+        members.retain(|key, value| !(value.is_null() && form.omissible.contains(&key.as_str())));
+    }
     odds.retain(|key, _| form.unlisted.contains(&key.as_str()));
     let (name, odds) = (form.name.into(), ValueProbabilities::Tuned(odds));
     let call = ProposedCall { name, arguments, odds, ..ProposedCall::default() };
@@ -295,6 +298,8 @@ struct CallForm<'a> {
     /// The parameters that no value list has narrowed. For the others, their list decides what must be asked.
     unlisted: Vec<&'a str>,
     nullable: Vec<&'a str>,
+    /// The optional ones among those. The model may start on one and then find that it has no value.
+    omissible: Vec<&'a str>,
     words: String,
     max_tokens: usize,
 }
@@ -303,15 +308,23 @@ impl<'a> CallForm<'a> {
     fn new(session: &Session<'a, '_>, conversation: &Conversation, tool: usize) -> Self {
         let (task, schema) = (session.task, session.bound_schema(conversation, tool));
         let own = &task.catalog().tools()[tool].grammar_schema().schema;
-        let required = own["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let required: Vec<_> =
+            own["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         let keys = own["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
         let unlisted: Vec<_> =
             keys.filter(|&key| schema["properties"][key] == own["properties"][key]).collect();
+        // Under these keywords, whether a parameter may be left out depends on the others.
+        let is_plain = ["allOf", "anyOf", "oneOf", "minProperties"].iter().all(|&key| own.get(key).is_none());
+        let (required, mut omissible): (Vec<_>, Vec<_>) =
+            unlisted.iter().partition(|key| required.contains(key));
+        omissible.retain(|&key| {
+            is_plain && own["properties"][key]["type"].as_str().is_some_and(|kind| kind != "null")
+        });
+        let may_ask = required.into_iter().filter(|_| !task.options.demands_a_call());
         Self {
             name: task.catalog().label(tool),
-            nullable: required
-                .filter(|key| !task.options.demands_a_call() && unlisted.contains(key))
-                .collect(),
+            nullable: may_ask.chain(omissible.clone()).collect(),
+            omissible,
             unlisted,
             schema,
             words: recent_words(conversation),
