@@ -25,6 +25,7 @@ pub use engine::Engine;
 pub use error::Error;
 pub use lane::Lane;
 pub use llama::device::{Device, DeviceChoice};
+pub use llama::model::dialect_of;
 pub use llama::settings::{EngineSettings, KvType};
 pub use llama::speed::BATCHES;
 pub use prompt::dialect::{MAX_BLOCK_TOKENS, TunedPrompt};

@@ -5,6 +5,7 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 
 use crate::simulated::Tree;
+use crate::support::Home;
 
 const ROBOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/robot");
 
@@ -67,6 +68,15 @@ fn each_problem_comes_with_its_cure() {
         assert!(cure(&report, problem).is_some_and(|cure| cure.contains(remedy)), "{problem}: {report}");
     }
     assert_eq!(doctor(&Tree::of("agx-orin"), &["--device", "cpu"])["problems"], json!([]));
+}
+
+#[test]
+fn a_manifests_damaged_adapter_is_a_problem_of_its_own() {
+    let home = Home::new().with_format_1_adapter();
+    home.write("granite-4.0-350m.router.gguf", "something else");
+    let [report] = home.run("doctor --json --model old.toml", "").json(0);
+    assert!(cure(&report, "router.gguf is damaged").is_some(), "{report}");
+    assert!(report["plan"].is_null() && !report["problems"].to_string().contains("replace /"), "{report}");
 }
 
 #[test]

@@ -234,7 +234,7 @@ fn decode_call(
     };
     session.note_loosened(tool);
     if let Some(members) = arguments.as_object_mut() {
-        members.retain(|key, value| !(value.is_null() && form.omissible.contains(&key.as_str())));
+        members.retain(|key, value| !(is_blank(value) && form.omissible.contains(&key.as_str())));
     }
     odds.retain(|key, _| form.unlisted.contains(&key.as_str()));
     let (name, odds) = (form.name.into(), ValueProbabilities::Tuned(odds));
@@ -245,6 +245,11 @@ fn decode_call(
     // The adapter misreads values from earlier turns far more often than the stock weights do.
     let again = session.decode(conversation, &session.task.alone(tool)?, Lane::Short, Some(Gate::Open))?;
     Ok(again.calls.into_iter().next().map(|call| (call, another_follows)))
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null()
+        || value.as_object().is_some_and(|members| !members.is_empty() && members.values().all(is_blank))
 }
 
 /// Whether this first call of a reply, in a later turn, lacks a value or has free text that the request does not hold.
@@ -308,22 +313,23 @@ impl<'a> CallForm<'a> {
     fn new(session: &Session<'a, '_>, conversation: &Conversation, tool: usize) -> Self {
         let (task, schema) = (session.task, session.bound_schema(conversation, tool));
         let own = &task.catalog().tools()[tool].grammar_schema().schema;
-        let required: Vec<_> =
-            own["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         let keys = own["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
         let unlisted: Vec<_> =
             keys.filter(|&key| schema["properties"][key] == own["properties"][key]).collect();
         // Under these keywords, whether a parameter may be left out depends on the others.
         let is_plain = ["allOf", "anyOf", "oneOf", "minProperties"].iter().all(|&key| own.get(key).is_none());
-        let (required, mut omissible): (Vec<_>, Vec<_>) =
-            unlisted.iter().partition(|key| required.contains(key));
-        omissible.retain(|&key| {
-            is_plain && own["properties"][key]["type"].as_str().is_some_and(|kind| kind != "null")
-        });
-        let may_ask = required.into_iter().filter(|_| !task.options.demands_a_call());
+        let is_required = |key: &str| own["required"].as_array().is_some_and(|all| all.contains(&key.into()));
+        let refuses_null =
+            |key: &str| own["properties"][key]["type"].as_str().is_some_and(|kind| kind != "null");
+        let (mut nullable, mut omissible) = (Vec::new(), Vec::new());
+        for &key in unlisted.iter().filter(|_| !task.options.demands_a_call()) {
+            let may_omit = !is_required(key) && is_plain && refuses_null(key);
+            omissible.extend(may_omit.then_some(key));
+            nullable.extend((may_omit || is_required(key)).then_some(key));
+        }
         Self {
             name: task.catalog().label(tool),
-            nullable: may_ask.chain(omissible.clone()).collect(),
+            nullable,
             omissible,
             unlisted,
             schema,

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::table::table;
 use crate::app::{Config, Footprint};
 use crate::llm::plan::{Plan, Refusal, Shape};
-use crate::llm::{Device, DeviceChoice};
+use crate::llm::{Device, DeviceChoice, dialect_of};
 use crate::machine::board::{self, Root};
 use crate::machine::budget::Megabytes;
 use crate::machine::measure::{Description, Meter};
@@ -225,6 +225,7 @@ fn board_problems(root: &Root) -> Vec<Problem> {
     problems
 }
 
+/// The language model is given only if a plan can be made with it.
 fn find_models(
     config: &Config,
     device: &Device,
@@ -233,24 +234,32 @@ fn find_models(
     let name = config.model_name()?.unwrap_or(models::default_llm(config.is_accelerated(device)));
     let embedder = config.embedder.as_deref().unwrap_or(models::DEFAULT_EMBEDDER);
     let llm = pulled(name, models::pulled_llm(Some(name), false), problems);
-    let files = pulled(embedder, models::pulled_embedder(Some(embedder)), problems);
-    if let Err(error) = check_adapter(config, llm.clone(), files.clone()) {
-        problems.push(Problem::new(format!("{error:#}"), "see docs/training.md"));
+    let files = models::pulled_embedder(Some(embedder));
+    let mut is_sound = files.is_ok();
+    let files = pulled(embedder, files, problems);
+    if let Err(error) = check_adapters(config, llm.clone(), files.clone()) {
+        problems.push(Problem::new(format!("{error:#}"), "see docs/models.md and docs/training.md"));
+        is_sound = false;
     }
     let found = [
         Model { role: "llm", name: name.into(), path: llm.as_ref().map(|llm| llm.path.clone()) },
         Model { role: "embedder", name: embedder.into(), path: files.map(|files| files.weights) },
     ];
-    Ok((llm, found))
+    Ok((llm.filter(|_| is_sound), found))
 }
 
-/// Whether `--adapter` is whole, and fits those of the models that are pulled.
-fn check_adapter(config: &Config, llm: Option<Llm>, files: Option<models::EmbedderFiles>) -> Result<()> {
-    let Some(trained) = config.trained()? else { return Ok(()) };
-    let router = llm.map(|llm| trained.on_llm(llm)).transpose()?.and_then(|llm| llm.adapter);
-    let retriever =
-        files.map(|files| trained.on_embedder(files)).transpose()?.and_then(|files| files.adapter);
-    router.iter().chain(&retriever).try_for_each(|adapter| adapter.read().map(drop))
+/// Whether the adapters in use are whole, and those of `--adapter` fit the models that are pulled.
+fn check_adapters(
+    config: &Config,
+    mut llm: Option<Llm>,
+    mut files: Option<models::EmbedderFiles>,
+) -> Result<()> {
+    if let Some(trained) = config.trained()? {
+        llm = llm.map(|llm| trained.on_llm(llm)).transpose()?;
+        files = files.map(|files| trained.on_embedder(files)).transpose()?;
+    }
+    llm.and_then(|llm| llm.adapter).as_ref().map(dialect_of).transpose()?;
+    files.and_then(|files| files.adapter).iter().try_for_each(|adapter| adapter.read().map(drop))
 }
 
 fn pulled<T>(name: &str, found: Result<Option<T>>, problems: &mut Vec<Problem>) -> Option<T> {
@@ -259,7 +268,9 @@ fn pulled<T>(name: &str, found: Result<Option<T>>, problems: &mut Vec<Problem>) 
         Ok(None) => {
             Problem::new(format!("{name} is not pulled"), format!("run `shortlist models pull {name}`"))
         }
-        Err(error) => Problem::new(format!("{error:#}"), "choose a model from `shortlist models list`"),
+        Err(error) => {
+            Problem::new(format!("{error:#}"), "correct that, or choose a model from `shortlist models list`")
+        }
     });
     None
 }

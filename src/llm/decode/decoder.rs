@@ -143,8 +143,16 @@ impl<'a> Decoder<'a> {
     pub fn step(&mut self, logits: &Logits, state: impl FnOnce() -> Vec<f32>) -> Result<()> {
         match (&mut self.written, &mut self.calls) {
             (Some(written), Some(calls)) => {
-                let allowed = calls.compute_mask_or_eos()?;
-                let (token, _) = logits.best(&allowed).context("no token can continue the call")?;
+                let mut allowed = calls.compute_mask_or_eos()?;
+                // A model that was refused a `null` writes the key's last token again, which here would open a
+                // string with a colon.
+                let token = loop {
+                    let (token, _) = logits.best(&allowed).context("no token can continue the call")?;
+                    if !(written.bytes.ends_with(b"\":") && self.vocab.piece(token).starts_with(b"\":")) {
+                        break token;
+                    }
+                    allowed.disallow_token(token);
+                };
                 // In place of a word that nobody said, the model may have wanted any other, however rare.
                 let word = String::from_utf8_lossy(self.vocab.piece(token)).to_lowercase();
                 let request =

@@ -83,14 +83,15 @@ impl Grammars {
         self.calls_in(self.syntax, tools, max_calls)
     }
 
-    /// A matcher for one call in the tuned format. The `nullable` parameters may be `null`.
+    /// A matcher for one call in the tuned format. The `nullable` parameters may be `null`, and so may the
+    /// required members of objects within them.
     pub fn tuned_call(&mut self, syntax: &Syntax, tool: Callable, nullable: &[&str]) -> Result<Matcher> {
         let mut schema = tool.schema.clone();
         for key in nullable {
             if let Some(property) =
                 schema.get_mut("properties").and_then(|properties| properties.get_mut(key))
             {
-                *property = json!({"anyOf": [property.take(), {"type": "null"}]});
+                allow_null(property);
             }
         }
         self.calls_in(syntax, &[Callable { schema: &schema, ..tool }], 1)
@@ -151,6 +152,22 @@ impl Grammars {
         // Requests get deep copies, so that the states their lexers learn do not pile up here.
         self.compiled.insert(key, matcher.deep_clone(), bytes);
         Ok(matcher)
+    }
+}
+
+fn allow_null(property: &mut Value) {
+    allow_null_within(property);
+    *property = json!({"anyOf": [property.take(), {"type": "null"}]});
+}
+
+fn allow_null_within(schema: &mut Value) {
+    schema.get_mut("items").into_iter().for_each(allow_null_within);
+    let required = schema["required"].as_array().cloned().unwrap_or_default();
+    for (key, member) in schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten() {
+        match member["type"].is_string() && required.contains(&key.as_str().into()) {
+            true => allow_null(member),
+            false => allow_null_within(member),
+        }
     }
 }
 

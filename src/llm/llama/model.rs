@@ -70,7 +70,12 @@ pub fn load_vocabulary(path: &Path) -> Result<Arc<LlamaModel>> {
 
 /// The version of the tuned format that a routing adapter was trained on.
 pub fn dialect_of(adapter: &Adapter) -> Result<u64> {
-    with_path(adapter.read()?, |path| Ok(Header::open(path)?.numbers("shortlist.dialect").pop().unwrap_or(1)))
+    let version = |path: &Path| {
+        let header = Header::open(path)?;
+        ensure!(header.text("general.type").as_deref() == Some("adapter"), "it is another kind of GGUF file");
+        Ok(header.numbers("shortlist.dialect").pop().unwrap_or(1))
+    };
+    with_path(adapter.read()?, version).with_context(|| format!("cannot read the adapter {}", adapter.file))
 }
 
 fn load_adapter(model: &mut LlamaModel, bytes: &[u8]) -> Result<LlamaLoraAdapter> {

@@ -12,28 +12,37 @@ use crate::retrieval::{is_listed, words};
 
 const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 const MONTHS: &str = "january february march april june july august september october november december";
-const ISO_LENGTH: usize = "2000-01-31".len();
+const FORMATS: &str = "%Y/%m/%d %Y.%m.%d %Y%m%d %d/%m/%Y %d.%m.%Y %d-%m-%Y %m/%d/%Y %m.%d.%Y %m-%d-%Y";
+const ISO_FORMAT: &str = "%Y-%m-%d";
 
 /// Sets the date of a request's only call, if the request names one day and names it relative to today.
 pub fn resolve(draft: &mut Draft, conversation: &Conversation) {
     let is_date = |slot: &Slot| match slot.text() {
-        Some(text) => iso_date(text).is_some(),
+        Some(_) => written_date(slot).is_some(),
         None => slot.is_required && slot.is_empty() && slot.property["format"] == "date",
     };
     let dates: Vec<_> = slots(draft.tool, &draft.arguments).into_iter().filter(is_date).collect();
     let (Ok([mut slot]), Some(request)) = (<[_; 1]>::try_from(dates), conversation.request()) else { return };
     let system = conversation.iter().filter(|message| message.role == Role::System);
     let Some(today) = system.flat_map(|message| message.content.lines()).find_map(today) else { return };
-    let (written, text) = (slot.text().and_then(iso_date), slot.text().unwrap_or_default());
-    if let Some(date) = named_day(request, today, written) {
-        let value = format!("{date}{}", text.get(ISO_LENGTH..).unwrap_or_default());
+    let written = written_date(&slot);
+    if let Some(date) = named_day(request, today, written.map(|(date, ..)| date)) {
+        let (format, rest) = written.map_or((ISO_FORMAT, ""), |(_, format, rest)| (format, rest));
+        let value = format!("{}{rest}", date.strftime(format));
         slot.set(&mut draft.arguments, Some(value.into()));
         draft.settle(&slot);
     }
 }
 
-fn iso_date(text: &str) -> Option<Date> {
-    Date::strptime("%Y-%m-%d", text.get(..ISO_LENGTH)?).ok()
+/// The date that a value starts with, its format, and what follows it. The format is ISO's, or one that the
+/// description states, as in `DD/MM/YYYY` or `%d.%m.%Y`.
+fn written_date<'a>(slot: &'a Slot) -> Option<(Date, &'static str, &'a str)> {
+    let stated = slot.property["description"].as_str().unwrap_or_default().to_lowercase();
+    let stated = stated.replace("yyyy", "%y").replace("mm", "%m").replace("dd", "%d").replace("%y", "%Y");
+    FORMATS.split(' ').filter(|format| stated.contains(format)).chain([ISO_FORMAT]).find_map(|format| {
+        let (date, rest) = slot.text()?.split_at_checked(Date::MAX.strftime(format).to_string().len())?;
+        Some((Date::strptime(format, date).ok()?, format, rest))
+    })
 }
 
 /// The first date of a line that speaks of the present.

@@ -33,7 +33,8 @@ pub fn missing(draft: &mut Draft) {
         // For a parameter without a type, `null` still means that the value is missing.
         let takes = |value: Value| catalog::validate(slot.property, &value).is_ok();
         let takes_null = || takes(Value::Null) && !(takes(json!([])) && takes(json!(true)));
-        if slot.is_required && slot.is_top_level() && slot.value == Some(Value::Null) && !takes_null() {
+        let is_known = slot.is_top_level() || slot.property["type"].is_string();
+        if slot.is_required && is_known && slot.value == Some(Value::Null) && !takes_null() {
             match slot.property.get("default").filter(|default| !default.is_null()) {
                 Some(default) => slot.set(&mut draft.arguments, Some(default.clone())),
                 None => draft.doubt(&slot, Reason::MissingValue),
@@ -49,24 +50,16 @@ pub fn missing(draft: &mut Draft) {
 /// so those are told by whether any quantity was spoken at all.
 pub fn guessed(draft: &mut Draft, conversation: &Conversation) {
     let is_stock = matches!(draft.call.odds, ValueProbabilities::Stock(_));
-    for mut slot in slots(draft.tool, &draft.arguments).into_iter().filter(Slot::is_top_level) {
+    let is_local = is_stock || matches!(draft.call.odds, ValueProbabilities::Tuned(_));
+    for mut slot in slots(draft.tool, &draft.arguments) {
         let Some(value) = slot.value.as_ref().filter(|_| !draft.is_settled(&slot)) else { continue };
-        let below = |least: f32| draft.probability(&slot).is_some_and(|chance| chance < least);
-        let default = slot.property.get("default");
-        let is_bound = [&slot.property["minimum"], &slot.property["maximum"]].contains(&value);
+        let is_due = slot.is_required && slot.property.get("default").is_none();
         let is_guess = match value {
-            _ if !(is_stock && slot.is_required && default.is_none()) => {
-                // Figures, as in a time, may stand for a quantity that was said in words.
-                let is_figures = |text: &str| !text.contains(char::is_alphabetic);
-                let is_spoken = |text| is_figures(text) && speaks_of_quantity(conversation) != Some(false);
-                let is_free_text =
-                    value.as_str().is_some_and(|text| !is_spoken(text)) && slot.choices().is_none();
-                is_free_text && default != Some(value) && below(MIN_UNFORCED_PROBABILITY)
-            }
-            _ if is_bound || slot.choices().is_some() => below(MIN_CHOICE_PROBABILITY),
-            Value::Number(_) => speaks_of_quantity(conversation)
-                .map_or_else(|| below(MIN_CHOICE_PROBABILITY), |spoken| !spoken),
-            _ => value == "" || below(MIN_TEXT_PROBABILITY),
+            _ if value == "" && is_local && is_due && slot.choices().is_none() => true,
+            _ if !slot.is_top_level() => false,
+            _ if is_stock && is_due => is_forced_guess(draft, &slot, value, conversation),
+            Value::String(text) => is_unforced_guess(draft, &slot, text, conversation),
+            _ => false,
         };
         if !is_guess || was_said(value, conversation) {
             continue;
@@ -77,6 +70,27 @@ pub fn guessed(draft: &mut Draft, conversation: &Conversation) {
             draft.leave_out(&mut slot);
         }
     }
+}
+
+/// For a value that the grammar made a stock model write.
+fn is_forced_guess(draft: &Draft, slot: &Slot, value: &Value, conversation: &Conversation) -> bool {
+    let below = |least: f32| draft.probability(slot).is_some_and(|chance| chance < least);
+    let is_bound = [&slot.property["minimum"], &slot.property["maximum"]].contains(&value);
+    match value {
+        _ if is_bound || slot.choices().is_some() => below(MIN_CHOICE_PROBABILITY),
+        Value::Number(_) => {
+            speaks_of_quantity(conversation).map_or_else(|| below(MIN_CHOICE_PROBABILITY), |spoken| !spoken)
+        }
+        _ => below(MIN_TEXT_PROBABILITY),
+    }
+}
+
+/// For text that the model need not have written. Figures, as in a time, may stand for a quantity said in words.
+fn is_unforced_guess(draft: &Draft, slot: &Slot, text: &str, conversation: &Conversation) -> bool {
+    draft.probability(slot).is_some_and(|chance| chance < MIN_UNFORCED_PROBABILITY)
+        && slot.choices().is_none()
+        && slot.property["default"] != text
+        && (text.contains(char::is_alphabetic) || speaks_of_quantity(conversation) == Some(false))
 }
 
 /// Whether the conversation has digits or a word for a quantity. `None` if it does not look English.

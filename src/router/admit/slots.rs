@@ -121,9 +121,12 @@ impl<'a> Slot<'a> {
         let is_number =
             |property: &Value| type_names(&property["type"]).any(|kind| is_listed(kind, "number integer"));
         let is_alone = siblings().filter(|(_, property)| is_number(property)).count() == 1;
+        let described = self.property["description"].as_str().and_then(|text| in_description(text, false));
+        // Degrees are an angle's, unless the description gives a temperature's scale.
+        let is_a_temperature = described.is_some_and(|unit| unit.dimension == Dimension::Temperature);
         in_name(&self.name)
-            .filter(|_| !is_misleading)
-            .or_else(|| in_description(self.property["description"].as_str()?, false))
+            .filter(|unit| !(is_misleading || unit.name == "degree" && is_a_temperature))
+            .or(described)
             .or_else(|| in_description(&tool.description, true).filter(|_| is_alone))
     }
 }
@@ -185,6 +188,8 @@ mod tests {
             [unit("t", "How long, in seconds"), unit("v", "Speed (km/h)")],
             ["second", "kilometer per hour"]
         );
+        assert_eq!(unit("degrees", "Degrees Celsius"), unit("celsius", ""));
+        assert_eq!(unit("degrees", "How far to turn"), "degree");
         let doubtful =
             [unit("n", ""), unit("hour", ""), unit("x", "The second value"), unit("x", "Inches or feet")];
         assert_eq!(doubtful, [""; 4]);

@@ -133,6 +133,14 @@ fn a_relative_day_follows_from_the_system_prompts_date() {
             format!("{right}T09:00")
         );
     }
+    for (format, written, right) in [
+        ("DD/MM/YYYY", "31/03/2026", "01/04/2026"),
+        ("%m.%d.%Y %H:%M", "03.31.2026 09:00", "04.01.2026 09:00"),
+        ("yyyymmdd", "20260331", "20260401"),
+    ] {
+        let day = json!({"type": "string", "description": format!("Written as {format}.")});
+        assert_eq!(value("day", &day, "book it tomorrow", json!(written)), right);
+    }
 }
 
 #[test]
@@ -246,4 +254,17 @@ fn text_that_a_tuned_model_made_up_is_asked_for_or_left_out() {
         ValueProbabilities::Tuned(HashMap::from([("at".into(), ValueOdds { chosen: 0.1, forbidden: 0.0 })]));
     let (turns, call) = ([Message::new(Role::User, "mop at ten to nine")], [json!({"at": "08:50"})]);
     assert_eq!(outcome(&json!({"at": {"type": "string"}}), &turns, &call, &odds), json!(call));
+}
+
+#[test]
+fn a_required_member_of_an_object_that_is_null_or_empty_is_asked_for() {
+    let text = json!({"type": "string"});
+    let to =
+        json!({"to": {"type": "object", "properties": {"street": text, "city": text}, "required": ["city"]}});
+    let (turns, odds) =
+        ([Message::new(Role::User, "send it to Elm Road")], ValueProbabilities::Tuned(HashMap::new()));
+    for city in [json!(null), json!("")] {
+        let call = json!({"to": {"street": "Elm Road", "city": city}});
+        assert_eq!(outcome(&to, &turns, &[call], &odds), "What should I use for city?");
+    }
 }
