@@ -17,6 +17,9 @@ const HOPELESS_LOG_ODDS: f32 = -2.5;
 const PASS_TOKENS: usize = 6;
 /// Beyond [`CLOSE_GAP`], so that a sure tool spares its appraisal.
 const LAST_RESORT_GAP: f32 = 0.1;
+/// An emergency stop that would be called wins unless the model prefers another tool by more log-odds than this.
+/// A needless stop costs far less than a missed one.
+const STOP_LEEWAY: f32 = 1.0;
 /// How far down a second search tools are tried.
 const FOUND_LATER: usize = 3;
 /// A tool that wins with less than this is a guess among several, and is not called.
@@ -64,7 +67,7 @@ pub struct Candidates {
     pub entrants: Vec<Entrant>,
     best_score: f32,
     step: Step,
-    /// It is tried even if no tool seems to be needed.
+    /// The emergency stop, which is tried even if no tool seems to be needed.
     last_resort: Option<usize>,
 }
 
@@ -183,6 +186,17 @@ impl Candidates {
         weights.odds * log_odds + retrieval
     }
 
+    /// Lifts the emergency stop to a tie with the best tool, and to the front, where it wins that tie.
+    fn favour_the_stop(&self, appraised: &mut [Appraised]) {
+        let Some(&best) = appraised.iter().max_by(|a, b| a.logit.total_cmp(&b.logit)) else { return };
+        let is_close = |one: &Appraised| one.logit > 0.0 && one.log_odds > best.log_odds - STOP_LEEWAY;
+        if let Some(at) = appraised.iter().position(|one| Some(one.tool) == self.last_resort && is_close(one))
+        {
+            appraised[at].logit = best.logit;
+            appraised.swap(0, at);
+        }
+    }
+
     /// Appraises tools in turn until one is sure, or none is needed. `appraise` gives `None` to pass a tool over.
     ///
     /// The result is for the best tool, or for `picked` if that is given.
@@ -211,6 +225,7 @@ impl Candidates {
                 unappraised_gaps.push(gap);
             }
         }
+        self.favour_the_stop(&mut appraised);
         let eligible = appraised.iter().filter(|one| picked.is_none_or(|picked| picked == one.tool));
         let Some(&Appraised { tool, log_odds, logit }) =
             eligible.rev().max_by(|a, b| a.logit.total_cmp(&b.logit))
@@ -298,6 +313,20 @@ mod tests {
             };
             candidates.choose(&WEIGHTS, None, appraise).unwrap();
             assert_eq!(tried, expected);
+        }
+    }
+
+    #[test]
+    fn an_emergency_stop_wins_a_near_tie_but_is_never_made_up() {
+        let candidate = |(tool, score)| Candidate { tool, score, dense: 0.0, lexical: 0.0 };
+        let whole = Ranked { candidates: [(0, 0.5), (1, 0.45)].map(candidate).into(), best_denied: None };
+        let mut candidates =
+            Candidates::new(&Ranking { whole, ..Ranking::default() }, Step::First, 9, &[], &[]);
+        candidates.add_last_resort(1);
+        for (odds, winner) in [([4.0, 3.5], 1), ([4.0, 2.5], 0), ([0.5, 0.2], 0)] {
+            let appraise = |tool: usize| Ok(Some(TunedAppraisal { call: odds[tool], need: None }));
+            let choice = candidates.choose(&WEIGHTS, None, appraise).unwrap().unwrap();
+            assert!(choice.is_called && choice.tool == winner, "{odds:?}: {choice:?}");
         }
     }
 
