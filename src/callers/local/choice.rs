@@ -17,7 +17,7 @@ const HOPELESS_LOG_ODDS: f32 = -2.5;
 const PASS_TOKENS: usize = 6;
 /// Beyond [`CLOSE_GAP`], so that a sure tool spares its appraisal.
 const LAST_RESORT_GAP: f32 = 0.1;
-/// An emergency stop that would be called wins unless the model prefers another tool by more log-odds than this.
+/// An emergency stop that is sure wins unless the model prefers another tool by more log-odds than this.
 /// A needless stop costs far less than a missed one.
 const STOP_LEEWAY: f32 = 1.0;
 /// How far down a second search tools are tried.
@@ -189,7 +189,7 @@ impl Candidates {
     /// Lifts the emergency stop to a tie with the best tool, and to the front, where it wins that tie.
     fn favour_the_stop(&self, appraised: &mut [Appraised]) {
         let Some(&best) = appraised.iter().max_by(|a, b| a.logit.total_cmp(&b.logit)) else { return };
-        let is_close = |one: &Appraised| one.logit > 0.0 && one.log_odds > best.log_odds - STOP_LEEWAY;
+        let is_close = |one: &Appraised| one.logit > SURE_LOGIT && one.log_odds > best.log_odds - STOP_LEEWAY;
         if let Some(at) = appraised.iter().position(|one| Some(one.tool) == self.last_resort && is_close(one))
         {
             appraised[at].logit = best.logit;
@@ -323,7 +323,7 @@ mod tests {
         let mut candidates =
             Candidates::new(&Ranking { whole, ..Ranking::default() }, Step::First, 9, &[], &[]);
         candidates.add_last_resort(1);
-        for (odds, winner) in [([4.0, 3.5], 1), ([4.0, 2.5], 0), ([0.5, 0.2], 0)] {
+        for (odds, winner) in [([4.0, 3.5], 1), ([4.0, 2.5], 0), ([0.9, 1.2], 0)] {
             let appraise = |tool: usize| Ok(Some(TunedAppraisal { call: odds[tool], need: None }));
             let choice = candidates.choose(&WEIGHTS, None, appraise).unwrap().unwrap();
             assert!(choice.is_called && choice.tool == winner, "{odds:?}: {choice:?}");

@@ -178,6 +178,9 @@ impl<'a> Reader<'a> {
     fn amount(&mut self, parts: &mut Vec<f64>) -> Option<f64> {
         let mut value = self.numeral().or_else(|| self.amount_word())?;
         parts.push(value);
+        // In "50 million", only the word has become digits.
+        value *=
+            self.attempt(|reader| reader.numeral().filter(|scale| [1e6, 1e9].contains(scale))).unwrap_or(1.0);
         let divisor = self.attempt(|reader| reader.skip("per").then(|| reader.numeral())?);
         if let Some(divisor) = divisor.filter(|&divisor| divisor != 0.0) {
             parts.push(divisor);

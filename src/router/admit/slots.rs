@@ -164,6 +164,9 @@ fn in_description(description: &str, needs_lead: bool) -> Option<Unit> {
         found.extend(named.map(|(unit, _)| unit).filter(is_clear));
         at += named.map_or(1, |(_, length)| length);
     }
+    // Where a decimal is wanted, a percentage only gives an example.
+    let wants_a_decimal = parts.iter().any(|word| is_listed(word, "decimal fraction"));
+    found.retain(|unit| !(wants_a_decimal && unit.dimension == Dimension::Share));
     found.first().copied().filter(|first| found.iter().all(|unit| unit == first))
 }
 

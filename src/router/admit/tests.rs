@@ -120,6 +120,13 @@ fn each_quantity_serves_one_step_and_a_duration_is_split_over_its_fields() {
 }
 
 #[test]
+fn millions_and_percentages_that_the_model_has_converted_are_kept() {
+    let share = json!({"type": "number", "description": "As a decimal, so 20% is 0.2"});
+    assert_eq!(value("mix", &share, "blend in 15%", json!(0.15)), 0.15);
+    assert_eq!(value("cycles", &json!({"type": "integer"}), "run 3 million", json!(3_000_000)), 3_000_000);
+}
+
+#[test]
 fn a_relative_day_follows_from_the_system_prompts_date() {
     for (request, right) in [
         ("book it tomorrow", "2026-04-01"),
