@@ -83,8 +83,8 @@ impl Grammars {
         self.calls_in(self.syntax, tools, max_calls)
     }
 
-    /// A matcher for one call in the tuned format. The `nullable` parameters may be `null`, and so may the
-    /// required members of objects within them.
+    /// A matcher for one call in the tuned format. The `nullable` parameters may be `null`, or else their
+    /// required members.
     pub fn tuned_call(&mut self, syntax: &Syntax, tool: Callable, nullable: &[&str]) -> Result<Matcher> {
         let mut schema = tool.schema.clone();
         for key in nullable {
@@ -155,20 +155,27 @@ impl Grammars {
     }
 }
 
+/// An object whose members may be `null` may not be so itself. The model gives up on a whole object too readily,
+/// and a question about one member is clearer.
 fn allow_null(property: &mut Value) {
-    allow_null_within(property);
-    *property = json!({"anyOf": [property.take(), {"type": "null"}]});
+    if !allow_null_members(property) {
+        *property = json!({"anyOf": [property.take(), {"type": "null"}]});
+    }
 }
 
-fn allow_null_within(schema: &mut Value) {
-    schema.get_mut("items").into_iter().for_each(allow_null_within);
-    let required = schema["required"].as_array().cloned().unwrap_or_default();
+/// Returns whether `schema` is an object with such members.
+fn allow_null_members(schema: &mut Value) -> bool {
+    schema.get_mut("items").map(allow_null_members);
+    let (required, mut has_any) = (schema["required"].as_array().cloned().unwrap_or_default(), false);
     for (key, member) in schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten() {
-        match member["type"].is_string() && required.contains(&key.as_str().into()) {
-            true => allow_null(member),
-            false => allow_null_within(member),
+        if member["type"].is_string() && required.contains(&key.as_str().into()) {
+            allow_null(member);
+            has_any = true;
+        } else {
+            allow_null_members(member);
         }
     }
+    has_any
 }
 
 fn terminals(parts: &[Result<Token, &str>]) -> String {

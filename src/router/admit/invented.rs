@@ -56,7 +56,8 @@ pub fn guessed(draft: &mut Draft, conversation: &Conversation) {
         let is_due = slot.is_required && slot.property.get("default").is_none();
         let is_guess = match value {
             _ if value == "" && is_local && is_due && slot.choices().is_none() => true,
-            _ if !slot.is_top_level() => false,
+            // Only a tuned model may decline an object's member, and no model an item of an array.
+            _ if !slot.is_top_level() && (is_stock || !slot.pointer.ends_with(&slot.name)) => false,
             _ if is_stock && is_due => is_forced_guess(draft, &slot, value, conversation),
             Value::String(text) => is_unforced_guess(draft, &slot, text, conversation),
             _ => false,

@@ -264,13 +264,15 @@ fn text_that_a_tuned_model_made_up_is_asked_for_or_left_out() {
 }
 
 #[test]
-fn a_required_member_of_an_object_that_is_null_or_empty_is_asked_for() {
+fn a_required_member_of_an_object_that_is_null_empty_or_made_up_is_asked_for() {
     let text = json!({"type": "string"});
     let to =
         json!({"to": {"type": "object", "properties": {"street": text, "city": text}, "required": ["city"]}});
-    let (turns, odds) =
-        ([Message::new(Role::User, "send it to Elm Road")], ValueProbabilities::Tuned(HashMap::new()));
-    for city in [json!(null), json!("")] {
+    let (turns, odds) = (
+        [Message::new(Role::User, "send it to Elm Road")],
+        ValueProbabilities::Tuned(HashMap::from([("to".into(), ValueOdds { chosen: 0.1, forbidden: 0.0 })])),
+    );
+    for city in [json!(null), json!(""), json!("Springfield")] {
         let call = json!({"to": {"street": "Elm Road", "city": city}});
         assert_eq!(outcome(&to, &turns, &[call], &odds), "What should I use for city?");
     }
