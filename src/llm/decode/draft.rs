@@ -11,6 +11,8 @@ use crate::llm::prompt::syntax::{Arguments, Syntax, read_json};
 
 /// Words guessed at once inside a free string. Each wrong one is evaluated for nothing.
 const WORDS_AHEAD: usize = 3;
+/// Items guessed for one array. Some guesses, such as a choice that is itself an array, are never used up.
+const MAX_ITEMS: usize = 256;
 
 /// The likely rest of a reply.
 #[derive(Debug, Default, PartialEq)]
@@ -95,7 +97,7 @@ impl<'a> Guesser<'a> {
     /// Takes as many items as the request has values for.
     fn array(&mut self, items: &Value) -> Option<()> {
         self.text.push('[');
-        loop {
+        for _ in 0..MAX_ITEMS {
             self.value(items)?;
             if self.ahead().is_empty() && self.guess(items, "", false).is_none() {
                 self.text.push(']');
@@ -103,6 +105,7 @@ impl<'a> Guesser<'a> {
             }
             self.text.push_str(self.separators[0]);
         }
+        None
     }
 
     fn value(&mut self, property: &Value) -> Option<()> {
@@ -221,6 +224,13 @@ mod tests {
                 whole[cut..]
             );
         }
+    }
+
+    #[test]
+    fn guessing_ends_though_an_item_is_never_used_up() {
+        let schema = json!({"required": ["pairs"], "properties": {"pairs": {"items": {"enum": [[1, 2]]}}}});
+        let tools = [Callable { name: "link", schema: &schema }];
+        assert!(!draft(&GENERIC, &tools, "link 1 2", &GENERIC.head(true, "link")).complete);
     }
 
     #[test]
