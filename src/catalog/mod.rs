@@ -29,6 +29,7 @@ pub use self::keywords::child as pointer_to;
 pub use self::limits::MAX_PROPERTIES;
 use self::limits::MAX_TOOLS;
 pub use self::tool::Tool;
+pub use self::types::requires;
 pub use self::types::type_names;
 pub use self::validate::{Validator, check_schema, validate};
 pub use self::values::as_type_of;

@@ -69,6 +69,11 @@ fn split(text: &str, separator: char) -> Vec<&str> {
     text.split(is_boundary).collect()
 }
 
+/// Whether an object's `schema` requires the member `key`.
+pub fn requires(schema: &Value, key: &str) -> bool {
+    schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()))
+}
+
 /// The names in the value of a `type` keyword.
 pub fn type_names(kind: &Value) -> impl Iterator<Item = &str> {
     kind.as_array().map_or(std::slice::from_ref(kind), Vec::as_slice).iter().filter_map(Value::as_str)

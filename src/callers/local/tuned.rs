@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::choice::{Candidates, Choice, Entrant, Step};
 use super::rewrite;
 use super::session::{MAX_CALLS, Session, recent_words};
+use crate::catalog::requires;
 use crate::chat::{Call, Conversation, Message, Role};
 use crate::llm::{Gate, Lane, MAX_BLOCK_TOKENS, TunedAppraisal, TunedCall, TunedOutput, TunedPrompt};
 use crate::models::Calibration;
@@ -318,14 +319,13 @@ impl<'a> CallForm<'a> {
             keys.filter(|&key| schema["properties"][key] == own["properties"][key]).collect();
         // Under these keywords, whether a parameter may be left out depends on the others.
         let is_plain = ["allOf", "anyOf", "oneOf", "minProperties"].iter().all(|&key| own.get(key).is_none());
-        let is_required = |key: &str| own["required"].as_array().is_some_and(|all| all.contains(&key.into()));
         let refuses_null =
             |key: &str| own["properties"][key]["type"].as_str().is_some_and(|kind| kind != "null");
         let (mut nullable, mut omissible) = (Vec::new(), Vec::new());
         for &key in unlisted.iter().filter(|_| !task.options.demands_a_call()) {
-            let may_omit = !is_required(key) && is_plain && refuses_null(key);
+            let may_omit = !requires(own, key) && is_plain && refuses_null(key);
             omissible.extend(may_omit.then_some(key));
-            nullable.extend((may_omit || is_required(key)).then_some(key));
+            nullable.extend((may_omit || requires(own, key)).then_some(key));
         }
         Self {
             name: task.catalog().label(tool),

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::grammar::Callable;
 use super::mentions;
+use crate::catalog::requires;
 use crate::llm::prompt::syntax::{Arguments, Syntax, read_json};
 
 /// Words guessed at once inside a free string. Each wrong one is evaluated for nothing.
@@ -82,10 +83,8 @@ impl<'a> Guesser<'a> {
             let member = format!("{comma}{}{colon}", Value::from(key.as_str()));
             let ahead = self.ahead();
             let started = !ahead.is_empty() && (ahead.starts_with(&member) || member.starts_with(ahead));
-            let required =
-                schema["required"].as_array().is_some_and(|keys| keys.contains(&key.as_str().into()));
             let likely = ahead.is_empty() && self.guess(property, "", false).is_some();
-            if started || required || likely {
+            if started || requires(schema, key) || likely {
                 self.text.push_str(&member);
                 self.value(property)?;
             }

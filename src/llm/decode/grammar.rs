@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::base::digest::Digest;
 use crate::base::lru::SizedLru;
-use crate::catalog::{MAX_PROPERTIES, Validator};
+use crate::catalog::{MAX_PROPERTIES, Validator, requires};
 use crate::llm::prompt::syntax::{Arguments, GENERIC, PYTHON_CONSTANTS, Syntax, keyword};
 use crate::llm::prompt::vocab::Vocab;
 use crate::llm::token::Token;
@@ -202,13 +202,12 @@ fn json_rule(schema: &Value, syntax: &Syntax) -> String {
 fn keyword_rules(rule: &str, schema: &Value, source: &mut String) {
     let properties = schema["properties"].as_object().into_iter().flatten();
     let properties: Vec<_> = properties.filter(|(_, property)| **property != false).collect();
-    let required = |key: &str| schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()));
     _ = writeln!(source, "{rule}: {rule}_first0");
     for (n, (key, property)) in properties.iter().enumerate() {
         _ = writeln!(source, "{rule}_value{n}: {}", keyword_value(property, schema));
         for (state, comma) in [("first", ""), ("rest", ", ")] {
             let (next, keyword) = (n + 1, Value::from(format!("{comma}{}", keyword(key))));
-            let skip = if required(key) { String::new() } else { format!(" | {rule}_{state}{next}") };
+            let skip = if requires(schema, key) { String::new() } else { format!(" | {rule}_{state}{next}") };
             _ = writeln!(source, "{rule}_{state}{n}: {keyword} {rule}_value{n} {rule}_rest{next}{skip}");
         }
     }

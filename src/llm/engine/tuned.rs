@@ -53,11 +53,13 @@ impl Engine {
         run: &mut Run,
     ) -> Result<TunedAppraisal, Error> {
         let (started, describes_needs) = (Instant::now(), self.describes_needs());
-        let guesses = match ahead {
-            Some((call, most)) => Some(self.tokens_ahead(prompt, call)?).filter(|all| all.len() <= most),
-            None => None,
+        let mut guesses = Vec::new();
+        if let Some((call, most)) = ahead {
+            guesses = self.tokens_ahead(prompt, call)?;
+            if guesses.len() > most {
+                guesses.clear();
+            }
         }
-        .unwrap_or_default();
         let context = self.lanes[SHORT].join(&mut self.joiner, prompt, guesses.len(), run)?;
         if context.logits_after(&prompt.live).is_none() {
             context.evaluate(&prompt.live, &guesses, run)?;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::catalog::{Tool, pointer_to, type_names};
+use crate::catalog::{Tool, pointer_to, requires, type_names};
 use crate::policy::{Dimension, MAX_UNIT_WORDS, Unit, spelled_out};
 use crate::retrieval::{is_listed, words};
 
@@ -39,7 +39,7 @@ pub fn slots<'a>(tool: &'a Tool, arguments: &Value) -> Vec<Slot<'a>> {
 
 impl<'a> Slot<'a> {
     fn member(&self, key: &str, value: Option<Value>) -> Self {
-        let is_required = self.property["required"].as_array().is_some_and(|all| all.contains(&key.into()));
+        let is_required = requires(self.property, key);
         let (pointer, property) = (pointer_to(&self.pointer, key), &self.property["properties"][key]);
         Self { pointer, name: key.into(), property, parent: self.property, is_required, value }
     }
